@@ -1,0 +1,259 @@
+"""Checks plain JSON against the JSON Schema that a worker published, without the application's code.
+
+This is an early warning and the worker's own validation has the last word. So whatever msgspec or Pydantic
+accepts passes here too, unknown fields aside. No message quotes a value, which may be patient data.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from difflib import get_close_matches
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+Schema = dict[str, Any]
+
+_TYPES: dict[str, tuple[type, ...]] = {
+    "null": (type(None),),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float, Decimal),
+    "string": (str,),
+    "array": (list, tuple),
+    "object": (dict,),
+}
+_BOUNDS = {
+    "minimum": (operator.ge, "at least"),
+    "maximum": (operator.le, "at most"),
+    "exclusiveMinimum": (operator.gt, "more than"),
+    "exclusiveMaximum": (operator.lt, "less than"),
+}
+_DAY = r"\d{4}-\d\d-\d\d"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d(:[0-5]\d([.,]\d+)?)?([Zz]|[-+\u2212]\d\d:?\d\d)?"
+_SECONDS = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"  # Pydantic reads such a string as Unix time, even when strict.
+
+
+@dataclass(frozen=True)
+class Field:
+    """One top-level field of a state or a payload."""
+
+    name: str
+    type: str  # string, integer, number, boolean, array, object or any
+    format: str | None  # date, date-time, time, uuid, decimal...; a decimal's type is string
+    required: bool
+    nullable: bool
+    default: Any  # None when the schema gives none
+    choices: tuple[Any, ...] | None  # without null
+    schema: Schema  # complete with its $defs, so it can be passed to problem() or fields()
+
+
+def schema_of(annotation: Any) -> Schema:
+    """The schema to publish for a type. Unlike msgspec's own, it tells a datetime or a time from other text."""
+    if hasattr(annotation, "model_json_schema"):
+        return dict(annotation.model_json_schema())
+    schema = msgspec.json.schema(annotation)
+    _mark_times(msgspec.inspect.type_info(annotation), schema, schema, set())
+    return schema
+
+
+def problem(schema: Schema, value: Any) -> str | None:
+    """The first reason why a plain JSON value does not fit, or None."""
+    try:
+        return _problem(schema, value, "", schema)
+    except RecursionError:
+        return "the value is nested too deeply"
+
+
+def fields(schema: Schema) -> dict[str, Field]:
+    """The top-level fields in their declared order. A `dict` state has none."""
+    top = _resolve(schema, schema)
+    shared = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+    found = {}
+    for name, declared in top.get("properties", {}).items():
+        own = _resolve(declared, schema)
+        branches = _branches(own, schema)
+        solid = [branch for branch in branches if _types(branch) != ["null"]]
+        kind, form = _kind(solid)
+        listed = [some for some in map(_choices, solid) if some]
+        choices = tuple(c for some in listed for c in some if c is not None) if len(listed) == len(solid) else ()
+        required, nullable = name in top.get("required", ()), _problem(own, None, "", schema) is None
+        found[name] = Field(name, kind, form, required, nullable, own.get("default"), choices or None, own | shared)
+    return found
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown field."""
+    names = list(known)
+    close = get_close_matches(name.lower(), names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(names) or 'none'}"
+
+
+def _mark_times(info: Any, node: Any, root: Schema, seen: set[type]) -> None:
+    kinds = msgspec.inspect
+    if "$ref" in node:
+        node = root["$defs"][node["$ref"].rpartition("/")[2]]
+    if isinstance(info, kinds.Metadata):
+        _mark_times(info.type, node, root, seen)
+    elif isinstance(info, kinds.DateTimeType | kinds.TimeType) and node.get("type") == "string" and info.tz is None:
+        node.setdefault("format", "time" if isinstance(info, kinds.TimeType) else "date-time")
+    elif isinstance(info, kinds.UnionType):
+        # msgspec allows a union one member of each JSON type, so a member can mark only its own branch.
+        for member in info.types:
+            for branch in node.get("anyOf", ()):
+                _mark_times(member, branch, root, seen)
+    elif isinstance(info, kinds.CollectionType) and node.get("items"):
+        _mark_times(info.item_type, node["items"], root, seen)
+    elif hasattr(info, "fields") and "properties" in node and info.cls not in seen:
+        seen.add(info.cls)
+        for field in info.fields:
+            _mark_times(field.type, node["properties"].get(field.encode_name, {}), root, seen)
+
+
+def _resolve(node: Any, root: Schema) -> Schema:
+    if not isinstance(node, dict):
+        return {}
+    if "$ref" in node:
+        target = root.get("$defs", {}).get(node["$ref"].rpartition("/")[2])
+        return _resolve(target, root) | {key: value for key, value in node.items() if key != "$ref"}
+    return node
+
+
+def _branches(node: Any, root: Schema) -> list[Schema]:
+    node = _resolve(node, root)
+    options = node.get("anyOf") or node.get("oneOf")
+    return [branch for option in options for branch in _branches(option, root)] if options else [node]
+
+
+def _choices(node: Schema) -> list[Any]:
+    return [node["const"]] if "const" in node else list(node.get("enum", ()))
+
+
+def _type_of(value: Any) -> str:
+    return next((name for name, types in _TYPES.items() if isinstance(value, types)), type(value).__name__)
+
+
+def _types(node: Schema) -> list[str]:
+    declared = node.get("type") or sorted({_type_of(choice) for choice in _choices(node)})
+    return [declared] if isinstance(declared, str) else list(declared)
+
+
+def _kind(branches: list[Schema]) -> tuple[str, str | None]:
+    kinds = [kind for branch in branches for kind in _types(branch) or ["any"] if kind != "null"]
+    formats = {branch.get("format") for branch in branches}
+    if kinds == ["number", "string"] and formats <= {None, "decimal"} and not any(map(_choices, branches)):
+        return "string", "decimal"  # All that Pydantic says of a Decimal.
+    if len(set(kinds)) == 1:
+        return kinds[0], formats.pop() if len(formats) == 1 else None
+    return "number" if set(kinds) == {"integer", "number"} else "any", None
+
+
+def _is_date(text: str) -> object:
+    if re.fullmatch(_SECONDS, text):
+        return float(text) % 86400 == 0
+    return re.fullmatch(_DAY, text) and date.fromisoformat(text)
+
+
+def _is_moment(text: str) -> object:
+    return re.fullmatch(_SECONDS, text) or (re.fullmatch(f"{_DAY}[Tt _]{_CLOCK}", text) and _is_date(text[:10]))
+
+
+_FORMATS: dict[str, tuple[Callable[[str], object], str]] = {
+    "date": (_is_date, "a date (YYYY-MM-DD)"),
+    "date-time": (_is_moment, "a date and time (YYYY-MM-DDTHH:MM:SS+HH:MM)"),
+    "time": (re.compile(_CLOCK).fullmatch, "a time (HH:MM:SS)"),
+    "uuid": (UUID, "a UUID"),
+    "decimal": (lambda text: Decimal(text) is not None, "a decimal number"),
+}
+
+
+def _has_format(text: str, form: str) -> bool:
+    try:
+        return bool(_FORMATS[form][0](text))
+    except (ValueError, ArithmeticError):
+        return False
+
+
+def _expected(node: Schema) -> str:
+    if choices := _choices(node):
+        return "one of " + ", ".join(msgspec.json.encode(choice).decode() for choice in choices)
+    return _FORMATS[node["format"]][1] if node.get("format") in _FORMATS else " or ".join(_types(node))
+
+
+def _admits(node: Schema, value: Any) -> bool:
+    """Whether the value is of this branch's sort, whatever it holds."""
+    if choices := _choices(node):
+        return value in choices
+    found, types = _type_of(value), _types(node)
+    if found in ("integer", "number") and ("number" in types or node.get("format") == "decimal"):
+        return True
+    if found == "string" and node.get("format") in _FORMATS:
+        return _has_format(value, node["format"])
+    return not types or found in types
+
+
+def _at(path: str, reason: str) -> str:
+    return f"field {path!r}: {reason}" if path else reason
+
+
+def _problem(node: Any, value: Any, path: str, root: Schema) -> str | None:
+    branches = _branches(node, root)
+    fitting = [branch for branch in branches if _admits(branch, value)]
+    if not fitting:
+        found = _type_of(value)
+        other = "a different " if any(found in _types(branch) for branch in branches) else ""
+        return _at(path, f"expected {' or '.join(dict.fromkeys(map(_expected, branches)))}, found {other}{found}")
+    if len(fitting) > 1 and isinstance(value, dict):
+        # Of a tagged union, the useful complaint is that of the member which the tag names.
+        fitting = [branch for branch in fitting if _tags_match(branch, value)] or fitting
+    first = None
+    for branch in fitting:
+        if (reason := _problem_inside(branch, value, path, root)) is None:
+            return None
+        first = first or reason
+    return first
+
+
+def _tags_match(node: Schema, value: dict[str, Any]) -> bool:
+    tags = {name: _choices(own) for name, own in node.get("properties", {}).items() if isinstance(own, dict)}
+    return all(value[name] in choices for name, choices in tags.items() if choices and name in value)
+
+
+def _problem_inside(node: Schema, value: Any, path: str, root: Schema) -> str | None:
+    if isinstance(value, dict):
+        return _problem_in_object(node, value, path, root)
+    if isinstance(value, list | tuple):
+        prefix = node.get("prefixItems", ())
+        if prefix and not node.get("minItems", 0) <= len(value) <= node.get("maxItems", len(value)):
+            return _at(path, f"expected an array of {len(prefix)} items, found {len(value)}")
+        for index, item in enumerate(value):
+            own = prefix[index] if index < len(prefix) else node.get("items")
+            if own and (reason := _problem(own, item, f"{path}[{index}]", root)):
+                return reason
+    elif isinstance(value, int | float):
+        for keyword, (holds, words) in _BOUNDS.items():
+            if isinstance(node.get(keyword), int | float) and not holds(value, node[keyword]):
+                return _at(path, f"expected {words} {node[keyword]}, found a number that is not")
+    return None
+
+
+def _problem_in_object(node: Schema, value: dict[str, Any], path: str, root: Schema) -> str | None:
+    prefix = f"{path}." if path else ""
+    known, others = node.get("properties", {}), node.get("additionalProperties", "properties" not in node)
+    if others is False:
+        for name in value:
+            if name not in known:
+                return f"unknown field {prefix + name!r}; {suggestion(name, known)}"
+    for name in node.get("required", ()):
+        if name not in value:
+            return f"missing required field {prefix + name!r}"
+    for name, item in value.items():
+        # The keys of a mapping are data, so the path leaves them out.
+        own, label = (known[name], name) if name in known else (others, "*")
+        if isinstance(own, dict) and (reason := _problem(own, item, prefix + label, root)):
+            return reason
+    return None

@@ -1,0 +1,131 @@
+"""Fixtures for every test. Each test gets a database of its own on a real PostgreSQL."""
+
+import os
+from contextlib import ExitStack
+
+import psycopg
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+import worker
+from support import databases
+from support.pgbouncer import PgBouncer
+from support.processes import Processes
+from support.proxy import Proxy
+from support.servers import Pair, Server
+from worker.local import ProgramsNotFound, server_for_tests
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings():
+    """Keep the developer's own database and app out of reach of the tests and of what they start."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("DATABASE_URL", "WORKER_DATABASE_URL", "WORKER_SCHEMA", "WORKER_APP"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def server_url():
+    """A superuser's URL: the setting, else a private cluster for each pytest process, else a container."""
+    with ExitStack() as stack:
+        if os.environ.get("WORKER_TEST_DOCKER") == "1":
+            server = stack.enter_context(databases.container())
+        else:
+            try:
+                server = stack.enter_context(server_for_tests(settings=databases.SETTINGS, tcp=True))
+            except ProgramsNotFound:
+                server = stack.enter_context(databases.container())
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _template(server_url):
+    with databases.database(server_url) as template_url:
+        client = worker.Client(template_url)
+        try:
+            client.migrate()
+        finally:
+            client.close()
+        yield psycopg.conninfo.conninfo_to_dict(template_url)["dbname"]
+
+
+@pytest.fixture
+def empty_url(server_url):
+    """A new database with nothing in it."""
+    with databases.database(server_url) as url:
+        yield url
+
+
+@pytest.fixture
+def url(server_url, _template):
+    """A new database with the current schema."""
+    with databases.database(server_url, template=_template) as url:
+        yield url
+
+
+@pytest.fixture
+def client(url):
+    client = worker.Client(url)
+    yield client
+    client.close()
+
+
+@pytest.fixture
+def spawn(url, tmp_path_factory):
+    """`spawn("run", "--app", path, env={...}, cwd=...)` starts `python -m worker ...` on the test's database."""
+    with Processes(tmp_path_factory.mktemp("output"), env={"WORKER_DATABASE_URL": url}) as processes:
+        yield processes.spawn
+    # pytest shows what a teardown prints only if the test failed.
+    for process in processes.started:
+        print(f"--- {process}\n{process.output}")
+
+
+@pytest.fixture
+def cli(url):
+    """`cli("show", 1, input=..., env={...})` runs a command in this process. A crash is raised, not returned."""
+    from worker.cli import main
+
+    def run(*arguments, input=None, env=None):
+        return CliRunner().invoke(
+            main,
+            [str(argument) for argument in arguments],
+            input=input,
+            env={"WORKER_DATABASE_URL": url, **(env or {})},
+            catch_exceptions=False,
+            prog_name="worker",
+        )
+
+    return run
+
+
+@pytest.fixture
+def proxy(url):
+    """A faulty network in front of the test's database, at `proxy.url`."""
+    with Proxy(url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def pgbouncer(url):
+    """PgBouncer in front of the test's database, at `pgbouncer.url`."""
+    with PgBouncer(url) as pgbouncer:
+        yield pgbouncer
+
+
+@pytest.fixture
+def own_server():
+    """A server with no schema that the test may crash."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def pair():
+    """A primary and its synchronous standby, with no schema."""
+    with Pair() as pair:
+        yield pair

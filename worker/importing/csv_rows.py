@@ -52,7 +52,9 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[s
     number = 0
     try:
         for number, record in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1):
-            if any(cells := [_GUARDED.sub(r"\1", cell.strip()) for cell in record]):
+            if any(
+                cells := [_GUARDED.sub(r"\1", cell) if cell[:1] == "=" else cell for cell in map(str.strip, record)]
+            ):
                 yield number, cells
     except csv.Error as error:
         raise InvalidInput(f"row {number + 1}: a quote is left open or is not doubled ({error})") from None

@@ -18,14 +18,16 @@ import msgspec
 
 Schema = dict[str, Any]
 
-_TYPES: dict[str, tuple[type, ...]] = {
-    "null": (type(None),),
-    "boolean": (bool,),
-    "integer": (int,),
-    "number": (int, float, Decimal),
-    "string": (str,),
-    "array": (list, tuple),
-    "object": (dict,),
+_TYPES: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    Decimal: "number",
+    str: "string",
+    list: "array",
+    tuple: "array",
+    dict: "object",
 }
 _BOUNDS = {
     "minimum": (operator.ge, "at least"),
@@ -33,6 +35,7 @@ _BOUNDS = {
     "exclusiveMinimum": (operator.gt, "more than"),
     "exclusiveMaximum": (operator.lt, "less than"),
 }
+_PLAIN = {"type", "title", "description", "default"}
 _DAY = r"\d{4}-\d\d-\d\d"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d(:[0-5]\d([.,]\d+)?)?([Zz]|[-+\u2212]\d\d:?\d\d)?"
 _SECONDS = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"  # Pydantic reads such a string as Unix time, even when strict.
@@ -134,7 +137,7 @@ def _choices(node: Schema) -> list[Any]:
 
 
 def _type_of(value: Any) -> str:
-    return next((name for name, types in _TYPES.items() if isinstance(value, types)), type(value).__name__)
+    return _TYPES.get(type(value)) or type(value).__name__
 
 
 def _types(node: Schema) -> list[str]:
@@ -201,6 +204,8 @@ def _at(path: str, reason: str) -> str:
 
 
 def _problem(node: Any, value: Any, path: str, root: Schema) -> str | None:
+    if node.get("type") == "string" and type(value) is str and _PLAIN.issuperset(node):
+        return None  # The commonest case by far, and an import meets it in every row.
     branches = _branches(node, root)
     fitting = [branch for branch in branches if _admits(branch, value)]
     if not fitting:
@@ -232,11 +237,11 @@ def _problem_inside(node: Schema, value: Any, path: str, root: Schema) -> str | 
             return _at(path, f"expected an array of {len(prefix)} items, found {len(value)}")
         for index, item in enumerate(value):
             own = prefix[index] if index < len(prefix) else node.get("items")
-            if own and (reason := _problem(own, item, f"{path}[{index}]", root)):
+            if isinstance(own, dict) and (reason := _problem(own, item, f"{path}[{index}]", root)):
                 return reason
     elif isinstance(value, int | float):
         for keyword, (holds, words) in _BOUNDS.items():
-            if isinstance(node.get(keyword), int | float) and not holds(value, node[keyword]):
+            if keyword in node and isinstance(node[keyword], int | float) and not holds(value, node[keyword]):
                 return _at(path, f"expected {words} {node[keyword]}, found a number that is not")
     return None
 

@@ -3,6 +3,7 @@
 import os
 import pwd
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from support.databases import change_url, query
+from support.waiting import until
 from worker.cli.db import db
 from worker.errors import WorkerError
 from worker.local import Cluster, local_cluster, local_url, server_for_tests
@@ -68,8 +70,22 @@ def test_a_failed_start_names_the_cause_and_a_stale_pid_is_not_signalled(cluster
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         (cluster.data / "postmaster.pid").write_text(f"{bystander.pid}\n")
         cluster.stop()
+        assert query(cluster.start(settings=QUICK), "SELECT 1") == [(1,)]
     assert bystander.returncode == 0
-    (cluster.data / "postmaster.pid").unlink()
+
+
+def test_a_killed_server_starts_again_but_a_live_one_is_never_doubled(cluster, monkeypatch):
+    url = cluster.start(settings=QUICK)
+    pid = int((cluster.data / "postmaster.pid").read_text().split()[0])
+    [(sockets,)] = query(url, "SHOW unix_socket_directories")
+    socket = Path(sockets, ".s.PGSQL.5432")
+    hidden = socket.rename(socket.with_name("hidden"))
+    with monkeypatch.context() as patch, pytest.raises(WorkerError, match="a server still uses"):
+        patch.setattr("worker.local.cluster._PATIENCE", 0)
+        cluster.start(settings=QUICK)
+    hidden.rename(socket)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: not cluster.running)
     assert query(cluster.start(settings=QUICK), "SELECT 1") == [(1,)]
 
 

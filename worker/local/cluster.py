@@ -9,7 +9,7 @@ import signal
 import socket
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -83,11 +83,8 @@ class Cluster:
             pid_file = self.data / "postmaster.pid"
             if self.running:
                 os.kill(int(pid_file.read_text().split()[0]), _STOP_SIGNALS[mode])
-                deadline = time.monotonic() + _PATIENCE
-                while pid_file.exists():
-                    if time.monotonic() > deadline:
-                        raise WorkerError(f"PostgreSQL did not stop within {_PATIENCE} seconds: see {self.log}")
-                    time.sleep(0.01)
+                if not _eventually(lambda: not pid_file.exists()):
+                    raise WorkerError(f"PostgreSQL did not stop within {_PATIENCE} seconds: see {self.log}")
             with suppress(OSError):
                 self._sockets.rmdir()
 
@@ -159,6 +156,7 @@ class Cluster:
     def _run(self, program: Path, *arguments: str) -> None:
         account = self._account
         with _opened(self._home) as descriptor, self.log.open("a+b") as log:
+            self._take_over(descriptor)
             # A borrowed account may be unable to walk down to the folder, as under root's home. Linux lets it in
             # through an inherited descriptor, so no permission on the way has to change.
             shortcut = Path(f"/proc/self/fd/{descriptor}")
@@ -169,6 +167,20 @@ class Cluster:
                 log.seek(start)
                 said = log.read().decode(errors="replace").strip()
                 raise WorkerError(f"{program.name} failed for the local database in {self.directory}:\n{said}")
+
+    def _take_over(self, descriptor: int) -> None:
+        """Lock the folder through the descriptor that every process of the server will inherit.
+
+        Getting the lock proves that the last server has gone. PostgreSQL itself judges by the pid in its lock
+        files, and after a kill or a reboot will not start while a zombie or another program has that number.
+        """
+        if not _eventually(lambda: _try_lock(descriptor)):
+            raise WorkerError(
+                f"a server still uses {self.data} but does not answer in {self._sockets}: "
+                "end the process named in postmaster.pid there"
+            )
+        for stale in (self.data / "postmaster.pid", *self._sockets.glob("*.lock")):
+            stale.unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -192,6 +204,23 @@ def free_port() -> int:
             probe.bind(("127.0.0.1", port))
             return port
     raise WorkerError("found no free port on 127.0.0.1")
+
+
+def _eventually(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _is_private(folder: Path, account: Account) -> bool:

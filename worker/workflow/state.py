@@ -1,0 +1,144 @@
+"""Turns typed state into JSON and back, losing nothing on the way."""
+
+import dataclasses
+import typing
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from worker.errors import InvalidInput, InvalidWorkflow
+from worker.workflow import flaws, shapes
+
+T = TypeVar("T")
+
+MAX_BYTES = 16 * 1024 * 1024
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+
+class Codec(Generic[T]):
+    """Reads and writes one type: a dataclass, a Pydantic model, or anything else that msgspec can decode."""
+
+    def __init__(self, kind: Any, what: str) -> None:
+        self.kind = kind
+        self.what = what
+        self._pydantic = hasattr(kind, "model_validate_json")
+        self._untyped = kind in (dict, Any)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        try:
+            schema = shapes.schema_of(self.kind)
+        except Exception as error:
+            raise InvalidWorkflow(f"the type of {self.what} cannot be stored as JSON: {error}") from error
+        if b'"format":"password"' in _encode(schema):
+            raise InvalidWorkflow(f"{self.what} has a Secret field, which Pydantic would store as asterisks")
+        return schema
+
+    @cached_property
+    def _decoder(self) -> "msgspec.json.Decoder[T]":
+        return msgspec.json.Decoder(self.kind)
+
+    def load(self, stored: str | bytes) -> T:
+        try:
+            if self._pydantic:
+                return typing.cast(T, self.kind.model_validate_json(stored))
+            return self._decoder.decode(stored)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise InvalidInput(f"{self.what} is invalid: {_reason(error)}") from None
+
+    def dump(self, value: T) -> bytes:
+        """The value's JSON, once it is certain that reading it back gives the same value."""
+        try:
+            data = self._write(value)
+        except Exception as error:
+            raise self._unstorable(flaws.find(value) or type(error).__name__) from None
+        if len(data) > MAX_BYTES:
+            raise self._unstorable(f"it takes {len(data):,} bytes of JSON, and the limit is 16 MiB")
+        try:
+            again = self.load(data)
+        except (InvalidInput, RecursionError):
+            if flaw := flaws.find(value):
+                raise self._unstorable(flaw) from None
+            raise
+        # The walk is slow, so it runs only when one of these cheap signs calls for it.
+        suspect = again != value or b"\\u0000" in data or data.count(b"{") + data.count(b"[") > flaws.MAX_DEPTH
+        if flaw := flaws.stray_attribute(value) or (flaws.find(value, again) if suspect else None):
+            raise self._unstorable(flaw)
+        return data
+
+    def accept(self, value: Any) -> tuple[T, bytes]:
+        """Check input given as the type itself or as plain JSON values. An unknown field is refused."""
+        if self.kind in type(value).__mro__:
+            return typing.cast(T, value), self.dump(typing.cast(T, value))
+        if not isinstance(value, dict) and dataclasses.is_dataclass(value):
+            raise InvalidInput(f"{self.what} must be a {self.kind.__name__}, not a {type(value).__name__}")
+        data = to_json(value, self.what)
+        problem = shapes.problem(self.schema, _decode(data))
+        if problem and problem.startswith("unknown field"):
+            raise InvalidInput(f"{self.what} is invalid: {problem}")
+        typed = self.load(data)
+        return typed, self.dump(typed)
+
+    def has_unknown_fields(self, stored: str, value: T) -> bool:
+        """Whether the stored JSON holds fields that `value`, just read from it, has no place for."""
+        if self._untyped:
+            return False
+        raw, known = _decode(stored), _decode(self._write(value))
+        return bool(raw != known and _carry_over(raw, known, known) != known)
+
+    def keep_unknown_fields(self, stored: str, written: bytes) -> bytes:
+        """Put back what newer code stored and this code cannot see."""
+        known = _decode(self._write(self.load(stored)))
+        return _encode(_carry_over(_decode(stored), known, _decode(written)))
+
+    def _write(self, value: Any) -> bytes:
+        if self._pydantic:
+            return typing.cast(str, value.model_dump_json(by_alias=True, round_trip=True, warnings=False)).encode()
+        return _encode(value)
+
+    def _unstorable(self, why: str) -> InvalidInput:
+        return InvalidInput(f"{self.what} cannot be stored: {why}")
+
+
+def to_json(value: Any, what: str) -> bytes:
+    """JSON for a value whose reader is not at hand. Dates and the like become text, as that reader expects."""
+    if flaw := flaws.find(value):
+        raise InvalidInput(f"{what} cannot be stored: {flaw}")
+    try:
+        data = msgspec.json.encode(value, enc_hook=lambda model: model.model_dump(mode="json", by_alias=True))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InvalidInput(f"{what} cannot be stored: {error}") from None
+    if len(data) > MAX_BYTES:
+        raise InvalidInput(f"{what} cannot be stored: it takes {len(data):,} bytes of JSON, and the limit is 16 MiB")
+    return data
+
+
+def _reason(error: Exception) -> str:
+    """Pydantic's own message quotes the input, which may be patient data."""
+    if not hasattr(error, "errors"):
+        return str(error)
+    found = error.errors(include_input=False)
+    return "; ".join(f"field {'.'.join(map(str, each['loc']))!r}: {each['msg']}" for each in found[:5])
+
+
+def _carry_over(stored: Any, known: Any, new: Any) -> Any:
+    """`new`, plus the fields that `stored` has and `known` lacks."""
+    if isinstance(stored, dict) and isinstance(known, dict) and isinstance(new, dict):
+        unknown = {name: value for name, value in stored.items() if name not in known}
+        return unknown | {name: _carry_over(stored.get(name), known.get(name), new[name]) for name in new}
+    if isinstance(stored, list) and isinstance(known, list) and isinstance(new, list) and len(stored) == len(known):
+        # An item that the step left alone is recognised wherever it moved; a changed one, by its place.
+        places: dict[bytes, list[int]] = {}
+        for place, item in enumerate(known):
+            places.setdefault(_encode(item), []).append(place)
+        sources = [same.pop(0) if (same := places.get(_encode(item))) else None for item in new]
+        unclaimed = {place for left in places.values() for place in left}
+        sources = [n if source is None and n in unclaimed else source for n, source in enumerate(sources)]
+        return [
+            item if source is None else _carry_over(stored[source], known[source], item)
+            for source, item in zip(sources, new, strict=True)
+        ]
+    return new

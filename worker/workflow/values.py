@@ -1,0 +1,72 @@
+"""Checks on the small values that users pass: durations, times, names and text."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+
+from worker.errors import InvalidInput, WorkerError
+
+Duration = float | timedelta
+
+_CENTURY = 100 * 365 * 86400
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def seconds(value: Duration, what: str, *, positive: bool = False, error: type[WorkerError] = InvalidInput) -> float:
+    amount = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(amount, bool) or not isinstance(amount, int | float):
+        raise error(f"{what} must be seconds or a timedelta, not {type(value).__name__}")
+    if not 0 <= amount <= _CENTURY or (positive and not amount):
+        raise error(f"{what} must be {'more than 0' if positive else '0 or more'} and at most 100 years, not {value}")
+    return float(amount)
+
+
+def whole(value: int, what: str, *, least: int = 1, error: type[WorkerError] = InvalidInput) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
+        raise error(f"{what} must be a whole number from {least} to {2**31 - 1}, not {value!r}")
+    return value
+
+
+def moment(value: datetime, what: str) -> datetime:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise InvalidInput(f"{what} must be a datetime with a time zone, not {value!r}")
+    return value
+
+
+def text(value: object, what: str, *, longest: int = 1000, error: type[WorkerError] = InvalidInput) -> str:
+    if not isinstance(value, str):
+        raise error(f"{what} must be a string, not {type(value).__name__}")
+    if not 0 < len(value) <= longest:
+        raise error(f"{what} must have 1 to {longest} characters, not {len(value)}")
+    if flaw := text_flaw(value):
+        raise error(f"{what} {flaw}")
+    return value
+
+
+def text_flaw(value: str) -> str | None:
+    if found := _UNSTORABLE.search(value):
+        return f"holds {'NUL' if found[0] == chr(0) else 'a lone surrogate'}, which PostgreSQL cannot store"
+    return None
+
+
+def storable(value: str, longest: int) -> str:
+    """Text that must be recorded whatever it holds, such as an exception's message."""
+    if len(value) > longest:
+        value = f"{value[: longest // 2]} [...] {value[-longest // 2 :]}"
+    return _UNSTORABLE.sub(lambda found: ascii(found[0])[1:-1], value)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except BaseException:
+        message = "(its text could not be read)"
+    return storable(f"{type(error).__name__}: {message}" if message else type(error).__name__, 4000)
+
+
+def hint(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(known)
+    close = get_close_matches(name, names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"known: {', '.join(names) or 'none'}"

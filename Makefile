@@ -7,7 +7,7 @@ JOBS ?= 3
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-slow lint lock sbom bench chaos postgres
+.PHONY: help demo test test-slow lint lock schema sbom bench chaos postgres
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
@@ -37,6 +37,9 @@ bench: $(BENCH_VENV)/.ready ## Compare speed with other systems (ARGS go to the 
 lock: $(VENV)/.dev ## Renew requirements-dev.txt (ARGS=--upgrade moves every pin)
 	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --extra binary --extra ui --extra otel --extra metrics \
 		--universal --python-version 3.11 --no-annotate --no-header --output-file requirements-dev.txt $(ARGS)
+
+schema: $(VENV)/.dev ## Write schema.sql from migrations/
+	$(BIN)/worker migrate --sql --schema worker > schema.sql
 
 sbom: ## Write dist/sbom.json: what the core install holds, as CycloneDX
 	$(PYTHON) -m venv $(SBOM_VENV)/tool

@@ -1,0 +1,575 @@
+-- Stepworker's whole schema, for PostgreSQL 15 and later. It needs no extension and no superuser.
+-- Run it with "psql -v ON_ERROR_STOP=1 -f", or let "worker migrate" do the same. Printed by "worker migrate --sql".
+
+begin;
+
+do $$
+begin
+    if to_regnamespace('worker') is null then
+        create schema worker;
+    end if;
+end $$;
+
+create table worker.migrations (
+    version    integer primary key,
+    name       text not null,
+    checksum   text not null,
+    applied_at timestamptz not null default now()
+);
+
+-- A job is one run of a workflow. Its row in "jobs" says where it stands now; its rows in "job_events" say how it
+-- got there. A job changes and its event is appended in one statement. The other tables are small and serve these two.
+
+-- The finished statuses come last, so "status >= 'succeeded'" means finished.
+create type worker.job_status as enum (
+    'queued', 'scheduled', 'running', 'waiting', 'in_doubt', 'succeeded', 'failed', 'cancelled'
+);
+
+create sequence worker.job_ids;
+
+-- Going from step to step changes no indexed column, so with room left in each page the update touches no index.
+create table worker.jobs (
+    id              bigint primary key,
+    workflow        text not null,
+    key             text,
+    status          worker.job_status not null,
+    step_id         text,
+    visit           integer not null default 1,
+    attempt         integer not null default 0,
+    error           text,
+    subject         text,
+    version         integer not null,
+    priority        integer not null,
+    created_at      timestamptz not null,
+    updated_at      timestamptz not null,
+    finished_at     timestamptz,
+    state           jsonb not null,
+    parent_id       bigint,
+    origin_id       bigint,
+    -- The columns below belong to the engine.
+    run_at          timestamptz,
+    deadline        timestamptz,
+    lane            text not null,
+    step_number     integer not null default 1,
+    visits          jsonb not null default '{}',
+    failures        integer not null default 0,
+    losses          integer not null default 0,
+    idempotency_key uuid not null,
+    memory          jsonb,
+    token           bigint not null default 0,
+    worker          text,
+    code_version    text,
+    started_at      timestamptz,
+    once            text,
+    settle          double precision,
+    doubt           jsonb,
+    stopped_at      timestamptz,
+    limit_name      text,
+    limit_key       text,
+    parent_seq      integer,
+    unreported      boolean not null default false,
+    trace           text,
+    key_hash        bytea,
+    salt            uuid,
+    seq             integer not null,
+    hash            bytea not null,
+    constraint only_a_running_job_has_a_worker check ((status = 'running') = (worker is not null)),
+    constraint doubt_is_recorded check (status <> 'in_doubt' or doubt is not null)
+) with (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000);
+
+create unique index jobs_by_key on worker.jobs (workflow, key_hash) where key_hash is not null;
+-- One range for each step, so a claim never reads past jobs that are paused or that its worker does not serve.
+create index jobs_queued on worker.jobs (workflow, version, lane, priority desc, run_at, id) where status = 'queued';
+create index jobs_running on worker.jobs (worker) where status = 'running';
+create index jobs_timers on worker.jobs (run_at) where status in ('scheduled', 'waiting') and run_at is not null;
+create index jobs_in_line on worker.jobs (workflow, version, lane, limit_name, limit_key, priority desc, id)
+    where limit_name is not null;
+create index jobs_stopped on worker.jobs (status, workflow, id)
+    where status in ('scheduled', 'waiting', 'in_doubt', 'failed', 'cancelled');
+create index jobs_finished on worker.jobs (finished_at) where finished_at is not null;
+create index jobs_doubted on worker.jobs (id) where doubt is not null;
+create index jobs_children on worker.jobs (parent_id, parent_seq, status) where parent_id is not null;
+create index jobs_unreported on worker.jobs (id) where unreported;
+create index jobs_forks on worker.jobs (origin_id) where origin_id is not null;
+
+comment on table worker.jobs is 'Where each job stands now. Read it freely; change it only through Stepworker.';
+comment on column worker.jobs.step_id is 'The current step, or the last one. Null until a worker has told the start.';
+comment on column worker.jobs.visit is 'The nth time that the job''s path reaches this step.';
+comment on column worker.jobs.attempt is 'The latest attempt of this visit; 0 before the first.';
+comment on column worker.jobs.version is 'The workflow version that the state fits; 0 until a worker has told it.';
+comment on column worker.jobs.origin_id is 'For a fork, the first job of its family.';
+comment on column worker.jobs.run_at is 'When a queued job became runnable, or when a timer fires.';
+comment on column worker.jobs.deadline is 'When the open wait times out.';
+comment on column worker.jobs.lane is 'The step at which the job last left a worker. Indexed instead of step_id.';
+comment on column worker.jobs.step_number is 'The place of the current step on the job''s path, from 1.';
+comment on column worker.jobs.visits is 'How often the path has left each step.';
+comment on column worker.jobs.memory is 'Signals, child jobs, and what a replay was told to keep or redo.';
+comment on column worker.jobs.token is 'The fence. Each claim and move raises it, and a write must name it.';
+comment on column worker.jobs.started_at is 'When the open attempt began. Null if none is open.';
+comment on column worker.jobs.once is 'The once mark ("job" or "visit") under which the latest attempt began.';
+comment on column worker.jobs.settle is 'That step''s settle time in seconds. Null if it had no reconciler.';
+comment on column worker.jobs.doubt is 'The once attempt of which nobody knows whether it took effect.';
+comment on column worker.jobs.stopped_at is 'When that attempt''s code stopped or its worker was found lost.';
+comment on column worker.jobs.limit_name is 'Set while the job stands in line for room under a limit.';
+comment on column worker.jobs.unreported is 'A finished child whose parent has yet to be looked at.';
+comment on column worker.jobs.key_hash is 'SHA-256 of the key. It still deduplicates after the key is erased.';
+comment on column worker.jobs.salt is 'Random input to digests and idempotency keys. Null once the job is erased.';
+comment on column worker.jobs.hash is 'The hash of the job''s last event, whose number is seq.';
+
+-- There is no foreign key to jobs: only statements that hold the job's row append here, and it would slow each step.
+create table worker.job_events (
+    job_id          bigint not null,
+    seq             integer not null,
+    kind            text not null,
+    step_id         text,
+    visit           integer not null,
+    attempt         integer not null,
+    step_number     integer not null,
+    started_at      timestamptz not null,
+    finished_at     timestamptz not null,
+    actor           text,
+    role            text not null,
+    code_version    text,
+    version         integer not null,
+    next_step       text,
+    once            text,
+    outcome         text,
+    idempotency_key uuid,
+    tool            text,
+    input_state     jsonb,
+    output_state    jsonb,
+    error           text,
+    detail          jsonb,
+    digest          bytea not null,
+    hash            bytea not null,
+    primary key (job_id, seq)
+);
+
+comment on table worker.job_events is 'Append-only: one row for each attempt and for all else that happens to a job.';
+comment on column worker.job_events.kind is 'An attempt is succeeded, failed, lost or interrupted.';
+comment on column worker.job_events.actor is 'The worker, or the person as the sender named them.';
+comment on column worker.job_events.role is 'The database role that wrote the row.';
+comment on column worker.job_events.outcome is 'What this row says of a once step''s effect: done, not_done or unknown.';
+comment on column worker.job_events.digest is 'Salted SHA-256 of the erasable columns: both states, error and detail.';
+comment on column worker.job_events.hash is 'SHA-256 of the previous hash, the digest and every other column.';
+
+-- lz4 compresses large states several times faster than the default, but not every server is built with it.
+do $$
+begin
+    alter table worker.jobs alter state set compression lz4;
+    alter table worker.job_events alter input_state set compression lz4, alter output_state set compression lz4;
+exception when feature_not_supported then null;
+end $$;
+
+create table worker.job_subjects (
+    subject text not null,
+    job_id  bigint not null,
+    primary key (job_id, subject)
+);
+create index job_subjects_by_subject on worker.job_subjects (subject);
+comment on table worker.job_subjects is 'Every subject whose data a job holds or once held.';
+
+create table worker.operator_events (
+    seq      bigint primary key,
+    kind     text not null,
+    at       timestamptz not null,
+    actor    text not null,
+    role     text not null,
+    reason   text,
+    detail   jsonb not null,
+    hash     bytea not null
+);
+comment on table worker.operator_events is 'Append-only, chained: what people did that concerns no single job.';
+
+create table worker.workflows (
+    name         text not null,
+    version      integer not null,
+    graph        jsonb not null,
+    published_at timestamptz not null default now(),
+    primary key (name, version)
+);
+comment on table worker.workflows is 'Each workflow''s graph and state schema, so that tools need no application code.';
+
+create table worker.workers (
+    name         text primary key,
+    code_version text,
+    concurrency  integer not null,
+    serves       jsonb not null,
+    started_at   timestamptz not null default now(),
+    expires_at   timestamptz not null,
+    ended_at     timestamptz
+);
+comment on table worker.workers is 'One lease for each worker, covering all the jobs that it holds.';
+comment on column worker.workers.serves is 'For each workflow, the versions and the step names that the worker knows.';
+comment on column worker.workers.ended_at is 'When it stopped or was found lost. An ended lease is never renewed.';
+
+create table worker.pauses (
+    workflow text,
+    step_id  text,
+    since    timestamptz not null default now(),
+    actor    text not null,
+    reason   text,
+    constraint one_pause_for_each_scope unique nulls not distinct (workflow, step_id),
+    constraint a_step_belongs_to_a_workflow check (step_id is null or workflow is not null)
+);
+comment on table worker.pauses is 'The kill switch. Null stands for every workflow, or every step.';
+
+create table worker.limits (
+    name                 text primary key,
+    rate                 integer,
+    per                  double precision not null,
+    concurrency          integer,
+    override_rate        integer,
+    override_per         double precision,
+    override_concurrency integer
+);
+comment on table worker.limits is 'Each limit as the code declares it, and what an operator put in its place.';
+
+create table worker.permits (
+    id         uuid primary key,
+    limit_name text not null,
+    limit_key  text not null,
+    job_id     bigint not null,
+    token      bigint not null,
+    worker     text not null,
+    taken_at   timestamptz not null,
+    held       boolean not null default true
+) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000);
+create index permits_taken on worker.permits (limit_name, limit_key, taken_at);
+create index permits_held on worker.permits (limit_name, limit_key) where held;
+comment on table worker.permits is 'Recent starts under a limit. One is held for as long as its code may be running.';
+
+create table worker.schedules (
+    workflow text not null,
+    name     text not null,
+    cron     text not null,
+    timezone text not null,
+    missed   text not null,
+    next_at  timestamptz not null,
+    error    text,
+    primary key (workflow, name)
+);
+comment on table worker.schedules is 'The next tick of each schedule. Whichever worker locks the row enqueues its job.';
+
+insert into worker.migrations values (1, '0001_tables', 'a46da89e1c4eb3410d79762edc4b49c226988f40fd604c24e5e638d794f265d1');
+
+-- The guard that keeps both logs append-only, and the hashes that show it if someone gets round the guard.
+
+-- Only erase and prune set stepworker.retention. It is no privilege: without UPDATE or DELETE, which nobody but the
+-- owner is granted, it opens nothing.
+create function worker.refuse_change() returns trigger language plpgsql as $$
+begin
+    if tg_op = 'TRUNCATE' or tg_table_name <> 'job_events'
+        or pg_catalog.current_setting('stepworker.retention', true) is distinct from 'on' then
+        raise exception '% is append-only: % is refused', tg_table_name, tg_op
+            using errcode = 'insufficient_privilege', hint = 'Only "worker erase" and "worker prune" remove anything.';
+    end if;
+    return null;
+end $$;
+
+create trigger append_only before update or delete or truncate on worker.job_events
+    for each statement execute function worker.refuse_change();
+create trigger append_only before update or delete or truncate on worker.operator_events
+    for each statement execute function worker.refuse_change();
+alter table worker.job_events enable always trigger append_only;
+alter table worker.operator_events enable always trigger append_only;
+
+-- JSON text holds no raw line break, so the parts cannot run into each other. The salt goes with the content when a
+-- job is erased, so nobody can confirm a guess at that content from the digest.
+create function worker.event_digest(salt uuid, input_state text, output_state text, error text, detail jsonb)
+returns bytea language sql stable parallel safe
+return sha256(convert_to(
+    concat(salt, E'\n', input_state, E'\n', output_state, E'\n', to_json(error), E'\n', detail), 'UTF8'));
+
+-- For a job's first event, "previous" is the workflow's name in UTF-8.
+create function worker.event_hash(
+    previous bytea, digest bytea, job_id bigint, seq integer, kind text, step_id text, visit integer, attempt integer,
+    step_number integer, started_at timestamptz, finished_at timestamptz, actor text, role text, code_version text,
+    version integer, next_step text, once text, outcome text, idempotency_key uuid, tool text
+) returns bytea language sql stable parallel safe
+return sha256(previous || digest || timestamptz_send(started_at) || timestamptz_send(finished_at) || convert_to(
+    row(job_id, seq, kind, step_id, visit, attempt, step_number, actor, role, code_version, version, next_step, once,
+        outcome, idempotency_key, tool)::text, 'UTF8'));
+
+create function worker.operator_event_hash(
+    previous bytea, seq bigint, kind text, at timestamptz, actor text, role text, reason text, detail jsonb
+) returns bytea language sql stable parallel safe
+return sha256(coalesce(previous, '') || timestamptz_send(at)
+    || convert_to(row(seq, kind, actor, role, reason, detail)::text, 'UTF8'));
+
+-- Called only by the functions that do what it records.
+create function worker.log_operation(kind text, actor text, reason text, detail jsonb) returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    last worker.operator_events;
+    event worker.operator_events;
+begin
+    perform pg_advisory_xact_lock('worker.operator_events'::regclass::integer, 0);
+    select * into last from worker.operator_events order by seq desc limit 1;
+    event := (coalesce(last.seq, 0) + 1, kind, clock_timestamp(), coalesce(actor, session_user), session_user::text,
+              reason, detail, null);
+    event.hash := worker.operator_event_hash(
+        last.hash, event.seq, event.kind, event.at, event.actor, event.role, event.reason, event.detail);
+    insert into worker.operator_events select event.*;
+end $$;
+revoke all on function worker.log_operation from public;
+
+insert into worker.migrations values (2, '0002_log', 'a5a7865ad29469f7583fa4deec2758b3bd9bf459810c98b925d625ec3b622dc7');
+
+-- Enqueueing. These functions run as their owner, so a producer needs no right to write to any table.
+
+create view worker.current_workflows as
+select distinct on (w.name) w.name, w.version, w.graph, w.published_at
+from worker.workflows w
+order by w.name,
+    exists (select from worker.workers r where r.ended_at is null and r.expires_at > now()
+            and r.serves -> w.name -> 'versions' @> to_jsonb(w.version)) desc,
+    w.version desc;
+comment on view worker.current_workflows is 'The version that a job enqueued by name gets: the highest one served.';
+
+-- Wakes the workers at commit. NOTIFY makes committing transactions queue for one lock, so very busy producers can
+-- turn it off with "set stepworker.notify = off"; workers then find the jobs by polling.
+create function worker.notify(what text) returns void language sql
+begin atomic
+    select pg_notify('worker.jobs', what) where current_setting('stepworker.notify', true) is distinct from 'off';
+end;
+
+-- The client's way in. "items" is an array of {state, key, subject}. The result has one id for each item, in order,
+-- or null where the key was taken.
+create function worker.insert_jobs(
+    workflow text, version integer, step_id text, items jsonb, priority integer, run_at timestamptz, actor text,
+    trace text default null, parent_id bigint default null, parent_seq integer default null,
+    origin_id bigint default null
+) returns bigint[] language plpgsql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+#variable_conflict use_variable
+declare
+    now timestamptz := statement_timestamp();
+    role text := session_user;
+    genesis bytea := convert_to(workflow, 'UTF8');
+    status worker.job_status := case when run_at > now then 'scheduled' else 'queued' end;
+    ids bigint[];
+begin
+    with item as materialized (
+        select i.*, nextval('worker.job_ids') as id, gen_random_uuid() as salt, gen_random_uuid() as idempotency_key
+        from rows from (jsonb_to_recordset(items) as (state jsonb, key text, subject text))
+            with ordinality as i (state, key, subject, n)
+    ), digested as materialized (
+        select i.*, worker.event_digest(i.salt, null, i.state::text, null, null) as digest from item i
+    ), job as (
+        insert into worker.jobs as j (
+            id, workflow, key, key_hash, status, step_id, lane, subject, version, priority, created_at, updated_at,
+            run_at, state, parent_id, parent_seq, origin_id, trace, idempotency_key, salt, seq, hash)
+        select i.id, workflow, i.key, sha256(convert_to(i.key, 'UTF8')), status, step_id, coalesce(step_id, ''),
+            i.subject, version, priority, now, now, greatest(run_at, now), i.state, parent_id, parent_seq, origin_id,
+            trace, i.idempotency_key, i.salt, 1,
+            worker.event_hash(genesis, i.digest, i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, null,
+                              version, null, null, null, null, null)
+        from digested i
+        on conflict do nothing
+        returning j.id, j.hash
+    ), result as materialized (
+        select i.n, j.id, j.hash, i.state, i.subject, i.digest from digested i left join job j on j.id = i.id
+    ), event as (
+        insert into worker.job_events (
+            job_id, seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, version,
+            output_state, digest, hash)
+        select r.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, version, r.state, r.digest, r.hash
+        from result r where r.id is not null
+    ), named as (
+        insert into worker.job_subjects select r.subject, r.id from result r
+        where r.id is not null and r.subject is not null
+    )
+    select array_agg(r.id order by r.n) into ids from result r;
+    perform worker.notify(status::text);
+    return ids;
+end $$;
+
+-- The jobs that hold these keys, each with the state it was enqueued with (null once erased).
+create function worker.jobs_by_key(workflow text, keys text[]) returns table (key text, id bigint, first_state jsonb)
+language sql stable security definer
+begin atomic
+    select k, j.id, (select e.output_state from worker.job_events e where e.job_id = j.id and e.seq = 1)
+    from unnest(keys) k
+    join worker.jobs j on j.workflow = jobs_by_key.workflow and j.key_hash = sha256(convert_to(k, 'UTF8'));
+end;
+
+-- Lets tools know a workflow before any worker has run. Only a worker replaces a graph.
+create function worker.introduce_workflow(name text, version integer, graph jsonb) returns void
+language sql security definer
+begin atomic
+    insert into worker.workflows (name, version, graph) values (name, version, graph) on conflict do nothing;
+end;
+
+create function worker.enqueue(workflow text, state jsonb, key text default null, on_conflict text default 'error')
+returns bigint language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    known worker.current_workflows;
+    first record;
+    id bigint;
+    problem text := case
+        when workflow is null or length(workflow) not between 1 and 200 then 'a workflow''s name has 1 to 200 characters'
+        when length(key) not between 1 and 1000 then 'a key has 1 to 1000 characters'
+        when on_conflict is null or on_conflict not in ('error', 'existing') then 'on_conflict is "error" or "existing"'
+        when jsonb_typeof(state) is distinct from 'object' then 'the state must be a JSON object'
+        when octet_length(state::text) > 16 * 1024 * 1024 then 'the state is larger than 16 MiB'
+        when jsonb_path_exists(state, 'strict $.**{100} ? (@.type() == "object" || @.type() == "array")')
+            then 'the state is more than 100 levels deep'
+    end;
+begin
+    if problem is not null then
+        raise exception '%', problem using errcode = 'invalid_parameter_value';
+    end if;
+    select * into known from worker.current_workflows w where w.name = workflow;
+    id := (worker.insert_jobs(
+        workflow, coalesce(known.version, 0), known.graph ->> 'start',
+        jsonb_build_array(jsonb_build_object('state', state, 'key', key)), 0, null, session_user::text))[1];
+    if id is not null then
+        return id;
+    end if;
+    select * into strict first from worker.jobs_by_key(workflow, array[key]);
+    if on_conflict = 'error' and first.first_state <> state then
+        raise exception 'job % already has this key, and was enqueued with another state', first.id
+            using errcode = 'unique_violation', hint = 'Pass on_conflict => ''existing'' to get that job anyway.';
+    end if;
+    return first.id;
+end $$;
+comment on function worker.enqueue is 'Adds a job and returns its id. A key that is taken returns the first job''s id.';
+
+revoke all on function worker.insert_jobs, worker.jobs_by_key, worker.introduce_workflow, worker.enqueue from public;
+
+insert into worker.migrations values (3, '0003_enqueue', '98b619ae588a86eadf26b1a14772ef880f1d9ef4e04e73ea335bf52666b1989c');
+
+-- The kill switch, limits, and the view that says why a job is not running.
+
+-- A pause holds under every name that its step has or had, so a deploy that renames the step does not lift it.
+create view worker.paused_steps as
+select p.workflow, p.step_id from worker.pauses p
+union
+select p.workflow, jsonb_array_elements_text(s.step -> 'names')
+from worker.pauses p
+join worker.workflows w on w.name = p.workflow
+cross join jsonb_array_elements(w.graph -> 'steps') as s (step)
+where s.step -> 'names' ? p.step_id;
+
+-- Every statement that starts an attempt calls this first. The lock lasts until it commits, and pause takes the same
+-- lock exclusively. Being volatile, the function reads with a snapshot taken after the lock. So a start either
+-- commits before pause returns, or sees the pause.
+create function worker.pauses_in_force() returns table (workflow text, step_id text) language plpgsql rows 1 as $$
+begin
+    perform pg_catalog.pg_advisory_xact_lock_shared('worker.pauses'::regclass::integer, 0);
+    if exists (select from worker.pauses) then
+        return query select * from worker.paused_steps;
+    end if;
+end $$;
+
+create view worker.running_attempts as
+select j.id as job_id, j.workflow, j.step_id, j.attempt, j.worker, j.started_at,
+    exists (select from worker.job_events e where e.job_id = j.id and e.seq = j.seq and e.kind = 'tool_paused') as held
+from worker.jobs j
+where j.status = 'running' and j.started_at is not null;
+comment on view worker.running_attempts is 'Open attempts. "held": stopped by a pause before a tool call.';
+
+create function worker.pause(
+    workflow text default null, step text default null, actor text default null, reason text default null
+) returns setof worker.running_attempts language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+#variable_conflict use_variable
+begin
+    -- A misspelt kill switch must not seem to work.
+    if workflow is not null and exists (select from worker.workflows) and not exists (
+        select from worker.workflows w cross join jsonb_array_elements(w.graph -> 'steps') as s (node)
+        where w.name = workflow and (step is null or s.node -> 'names' ? step)
+    ) and (step is not null or not exists (select from worker.jobs j where j.workflow = workflow)) then
+        raise exception 'nothing was paused: no worker has published %', concat_ws(' ', workflow, 'step ' || step)
+            using errcode = 'invalid_parameter_value';
+    end if;
+    perform set_config('synchronous_commit', 'on', true) where current_setting('synchronous_commit') = 'off';
+    perform pg_advisory_xact_lock('worker.pauses'::regclass::integer, 0);
+    insert into worker.pauses values (workflow, step, clock_timestamp(), coalesce(actor, session_user), reason)
+        on conflict do nothing;
+    perform worker.log_operation('paused', actor, reason, jsonb_build_object('workflow', workflow, 'step', step));
+    return query select a.* from worker.running_attempts a
+        where (workflow is null or a.workflow = workflow) and (step is null or a.step_id = step) order by a.job_id;
+end $$;
+comment on function worker.pause is 'Once committed, no attempt in this scope starts. Returns those still running.';
+
+create function worker.resume(
+    workflow text default null, step text default null, actor text default null, reason text default null
+) returns boolean language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+#variable_conflict use_variable
+begin
+    delete from worker.pauses p where p.workflow is not distinct from workflow and p.step_id is not distinct from step;
+    if not found then
+        return false;
+    end if;
+    perform worker.log_operation('resumed', actor, reason, jsonb_build_object('workflow', workflow, 'step', step));
+    perform worker.notify('queued');
+    return true;
+end $$;
+comment on function worker.resume is 'Lifts the pause of exactly this scope. Returns whether there was one.';
+
+create view worker.limits_in_force as
+select l.name, coalesce(l.override_rate, l.rate) as rate, coalesce(l.override_per, l.per) as per,
+    coalesce(l.override_concurrency, l.concurrency) as concurrency,
+    num_nonnulls(l.override_rate, l.override_per, l.override_concurrency) > 0 as overridden
+from worker.limits l;
+comment on view worker.limits_in_force is 'Each limit with an operator''s override applied.';
+
+create function worker.override_limit(
+    name text, rate integer default null, per double precision default null, concurrency integer default null,
+    actor text default null, reason text default null
+) returns void language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+#variable_conflict use_variable
+begin
+    if rate < 0 or concurrency < 0 or not (per > 0 and per <= 3.2e9) then
+        raise exception 'rate and concurrency must be 0 or more, and per between 0 and 100 years'
+            using errcode = 'invalid_parameter_value';
+    end if;
+    update worker.limits l set override_rate = rate, override_per = per, override_concurrency = concurrency
+    where l.name = name;
+    if not found then
+        raise exception 'no worker has published a limit named "%"', name using errcode = 'invalid_parameter_value';
+    end if;
+    perform worker.log_operation('limit_overridden', actor, reason,
+        jsonb_build_object('limit', name, 'rate', rate, 'per', per, 'concurrency', concurrency));
+    perform worker.notify('scheduled');
+end $$;
+comment on function worker.override_limit is 'Replaces a limit''s numbers. Null gives back what the code declares.';
+
+revoke all on function worker.pause, worker.resume, worker.override_limit from public;
+
+create view worker.unfinished as
+select j.id, j.workflow, j.key, j.status, j.step_id, j.attempt,
+    case
+        when j.status in ('in_doubt', 'cancelled') then 'in doubt: a person must resolve it'
+        when j.status = 'running' then case
+            when exists (select from worker.workers r where r.name = j.worker and r.expires_at > now())
+                then 'running on ' || j.worker
+            else 'its worker is lost: the next worker rescues it' end
+        when exists (select from worker.paused_steps p where coalesce(p.workflow = j.workflow, true)
+                     and coalesce(p.step_id = j.step_id, p.step_id is null)) and j.status <> 'waiting' then 'paused'
+        when j.status = 'waiting' and (j.memory -> 'children' ->> 'step_number')::integer = j.step_number
+            and exists (select from worker.jobs c where c.parent_id = j.id and c.finished_at is null)
+            then 'awaiting its child jobs'
+        when j.status = 'waiting' and coalesce(j.run_at > now(), true) then 'awaiting a signal for ' || j.step_id
+        when not exists (
+            select from worker.workers r
+            where r.ended_at is null and r.expires_at > now() and r.serves ? j.workflow
+                and (j.version = 0 or r.serves -> j.workflow -> 'versions' @> to_jsonb(j.version))
+                and (j.step_id is null or r.serves -> j.workflow -> 'steps' ? j.step_id)
+        ) then 'no worker serves it'
+        when j.limit_name is not null then 'over the limit ' || j.limit_name
+        when j.doubt is not null then 'in doubt: its reconciler will ask'
+        when j.status = 'scheduled' and j.attempt > 0 then 'awaiting a retry'
+        when j.status = 'scheduled' then 'awaiting its time'
+        else 'awaiting a free worker'
+    end as reason,
+    j.updated_at as since,
+    case when j.status in ('scheduled', 'waiting') then j.run_at end as until
+from worker.jobs j
+where j.status = 'queued' or j.status = 'running' or j.status in ('scheduled', 'waiting', 'in_doubt')
+    or j.doubt is not null;
+comment on view worker.unfinished is 'Each unfinished or doubted job, why it is not running, and since when.';
+
+insert into worker.migrations values (4, '0004_controls', '947e59babc4d5233dc821ad84158f5771758b2f9336a92c93103b9bfec5e7dbb');
+
+commit;

@@ -1,0 +1,103 @@
+"""What a job's log says: the path that it took, and what must not be repeated unasked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+from worker.rules.records import Brood, Row
+from worker.workflow.graph import Graph
+
+Repeatable = Literal["once", "wait", "children", "pending"]
+
+_LEAVING = ("succeeded", "reconciled", "resolved", "kept", "timed_out")
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """An event without its states."""
+
+    job_id: int
+    seq: int
+    kind: str
+    step_id: str
+    visit: int
+    attempt: int
+    step_number: int
+    version: int
+    next_step: str | None
+    outcome: str | None
+    idempotency_key: str | None
+    actor: str | None
+    finished_at: datetime
+    detail: dict[str, Any]
+
+    @property
+    def brood(self) -> Brood | None:
+        return msgspec.convert(self.detail.get("children"), Brood | None)
+
+
+class Descendants(msgspec.Struct, frozen=True):
+    """Of one fan-out: its children, their children, and forks of either."""
+
+    children: int = 0
+    unfinished: int = 0  # or in doubt
+    with_effects: int = 0
+
+
+class Effect(msgspec.Struct, frozen=True):
+    kind: Repeatable
+    evidence: Entry
+    result: Entry | None  # what keep would reuse
+
+
+def path_of(job: Row, entries: Iterable[Entry]) -> list[Entry]:
+    """The event with which the job left each step of its current path.
+
+    Of several at one place the latest counts, since the path that the job is on passed there last.
+    """
+    last = job.step_number if job.status == "succeeded" else job.step_number - 1
+    latest = {e.step_number: e for e in entries if e.job_id == job.id and e.kind in _LEAVING and e.next_step}
+    return [latest[number] for number in sorted(latest) if number <= last]
+
+
+def left_behind(child: Row, entries: Sequence[Entry]) -> bool:
+    """Whether its parent, or a fork of it, has gone back to before the fan-out without keeping this child."""
+    mine = [e for e in entries if e.brood and (e.brood.job_id, e.brood.seq) == (child.parent_id, child.parent_seq)]
+    last = max(mine, key=lambda entry: entry.finished_at, default=None)
+    return last is not None and any(
+        e.kind == "replayed" and e.finished_at > last.finished_at and e.step_number <= last.step_number for e in entries
+    )
+
+
+def signals(entries: Sequence[Entry]) -> list[Entry]:
+    """The signals that were accepted, without those whose payload a worker refused afterwards."""
+    refused = {tuple(e.detail["signal"]) for e in entries if e.kind == "signal_refused" and "signal" in e.detail}
+    return [e for e in entries if e.kind == "signalled" and (e.job_id, e.seq) not in refused]
+
+
+def effects(
+    entries: Sequence[Entry], graph: Graph, descendants: Mapping[tuple[int, int], Descendants]
+) -> dict[str, dict[int, Effect]]:
+    """By step and visit, on any path that the job or its forks ever took."""
+    attempts: dict[tuple[int, str, int, int], Entry] = {}
+    for entry in entries:
+        which = (entry.job_id, graph.current(entry.step_id), entry.visit, entry.attempt)
+        if entry.outcome == "not_done":
+            attempts.pop(which, None)
+        elif entry.outcome == "done" or (entry.outcome == "unknown" and which not in attempts):
+            attempts[which] = entry
+    used = {tuple(e.detail["signal"]) for e in entries if "signal" in e.detail}
+    found: list[tuple[Repeatable, Entry]] = [("once", entry) for entry in attempts.values()]
+    found += [("wait", e) for e in signals(entries) if not e.detail.get("early") or (e.job_id, e.seq) in used]
+    for entry in entries:
+        if (brood := entry.brood) and not entry.outcome:
+            below = descendants.get((brood.job_id, brood.seq), Descendants())
+            if below.with_effects or below.unfinished or below.children < brood.count:  # Pruned ones may have had some.
+                found.append(("children", entry))
+    by_step: dict[str, dict[int, Effect]] = {}
+    for kind, entry in sorted(found, key=lambda pair: pair[1].finished_at):
+        visits = by_step.setdefault(graph.current(entry.step_id), {})
+        earlier = visits[entry.visit].result if entry.visit in visits else None
+        visits[entry.visit] = Effect(kind, entry, entry if kind == "wait" or entry.next_step else earlier)
+    return by_step

@@ -1,0 +1,158 @@
+"""Given a job and how its attempt ended, what becomes of the job."""
+
+from datetime import timedelta
+from typing import Any
+
+from msgspec.structs import replace
+
+from worker.rules import path
+from worker.rules.records import Brood, Doubt, Event, Move, Note, Result, Row
+from worker.workflow.graph import Graph
+from worker.workflow.steps import Retry
+
+# A job lost this often in one visit runs alone, so further losses are its own doing.
+LOSSES_TO_RUN_ALONE = 2
+LOSSES_TO_FAIL = 4
+
+_KINDS = {"returned": "succeeded", "lost": "lost", "interrupted": "interrupted"}
+
+
+def conclude(job: Row, result: Result, graph: Graph, retry: Retry) -> Move:
+    if result.ending in ("lost", "interrupted"):
+        return abandon(job, result)
+    if job.doubt:
+        return _reconciled(job, job.doubt, result, graph, retry)
+    event = _attempt(job, result, graph)
+    if result.ending == "returned":
+        return _leave(job, result, graph, event)
+    job = replace(job, failures=job.failures + 1, error=result.error)
+    if event.outcome == "unknown" and result.ending != "fail":
+        return doubted(job, _doubt(job, result), event, stopped=result.stopped)
+    if result.ending in ("fail", "unstorable"):
+        return Move(replace(job, status="failed"), event)
+    return _retry(job, event, retry)
+
+
+def abandon(job: Row, result: Result) -> Move:
+    """The attempt was lost or interrupted. This goes by the job's record alone, so it needs none of the code."""
+    if job.started_at is None:
+        return Move(replace(job, status="queued"))
+    job = replace(job, losses=job.losses + (result.ending == "lost"), error=result.error)
+    if exhausted := job.losses >= LOSSES_TO_FAIL:
+        job = replace(job, error=_killer(job))
+    if job.doubt:
+        event = Event("reconcile_failed", job.worker, error=result.error)
+        return Move(replace(job, status="in_doubt" if exhausted else "queued"), event)
+    event = _attempt(job, result, None)
+    if event.outcome == "unknown":
+        return doubted(job, _doubt(job, result), event, stopped=result.stopped)
+    return Move(replace(job, status="failed" if exhausted else "queued"), event)
+
+
+def rescue(job: Row) -> Move:
+    return abandon(job, Result("lost", f"worker {job.worker} was lost"))
+
+
+def doubted(job: Row, doubt: Doubt, event: Event, *, stopped: bool) -> Move:
+    status = "in_doubt" if job.settle is None else "queued"
+    return Move(replace(job, status=status, doubt=doubt), event, stopped=stopped)
+
+
+def late(job: Row, began: Row, result: Result, names: tuple[str, ...]) -> tuple[Note, bool]:
+    """Keep a result that came after its attempt was given up. Also says whether the job should be looked at now."""
+    returned = result.ending in ("returned", "unstorable") and result.called
+    took_effect = returned and began.once is not None
+    event = Event(
+        "late",
+        began.worker,
+        "done" if took_effect else None,
+        None if result.children else result.target,
+        result.error,
+        {"result": result.ending, "reconciler": began.doubt is not None},
+        with_input=True,
+    )
+    here = job.step_id in names and job.visit == began.visit
+    key = job.idempotency_key if here else job.memory.recall(names, began.visit).key
+    memory = None
+    if took_effect and key in (None, began.idempotency_key):  # After a redo, the repeat is wanted.
+        memory = job.memory.noting(names, began.visit, late=began.doubt or _doubt(began, result))
+    stopped = here and began.doubt is None and job.doubt is not None and job.doubt.attempt == began.attempt
+    note = Note(began, event, result.state, started_at=began.started_at, memory=memory, stopped=stopped)
+    return note, here and job.status == "scheduled" and (stopped or memory is not None)
+
+
+def requeued(job: Row) -> Row:
+    return replace(job, status="queued", limit_name=None, limit_key=None)
+
+
+def cancel(job: Row, actor: str | None, reason: str | None) -> Move:
+    """For a job with no attempt open. Its doubt stays."""
+    assert job.started_at is None
+    event = Event("cancelled", actor, detail={"reason": reason})
+    return Move(replace(job, status="cancelled", limit_name=None, limit_key=None), event)
+
+
+def _attempt(job: Row, result: Result, graph: Graph | None) -> Event:
+    outcome: Any = None
+    if job.once:
+        certainly_not = result.ending == "not_done" or not result.called
+        outcome = "done" if result.ending == "returned" else "not_done" if certainly_not else "unknown"
+    detail: dict[str, Any] | None = {"traceback": result.traceback} if result.traceback else None
+    if graph and job.memory.visits and (signal := path.past_of(job, graph).signal):
+        detail = (detail or {}) | {"signal": [signal.job_id, signal.seq]}
+    return Event(_KINDS.get(result.ending, "failed"), job.worker, outcome, result.target, result.error, detail, True)
+
+
+def _doubt(job: Row, result: Result) -> Doubt:
+    return Doubt(job.attempt, job.worker, job.started_at, result.error)
+
+
+def _leave(job: Row, result: Result, graph: Graph, event: Event) -> Move:
+    if result.subject is not None:
+        job = replace(job, subject=result.subject)
+    if result.children is None:
+        return path.leave(job, graph, event, result.state, after=result.after)
+    brood = Brood(job.id, job.seq + 1, len(result.children), 0, result.allow_failures)
+    move = path.leave(job, graph, event, result.state, after=result.after, brood=brood)
+    return replace(move, children=result.children)
+
+
+def _retry(job: Row, event: Event, retry: Retry) -> Move:
+    if job.losses >= LOSSES_TO_FAIL:
+        return Move(replace(job, status="failed", error=_killer(job)), event)
+    if job.failures >= retry.attempts:
+        return Move(replace(job, status="failed"), event)
+    return _later(job, event, retry._delay(job.failures) if job.failures else 0)
+
+
+def _later(job: Row, event: Event, delay: float) -> Move:
+    return Move(replace(job, status="scheduled" if delay > 0 else "queued"), event, delay=delay)
+
+
+def _killer(job: Row) -> str:
+    return f"its worker was lost {job.losses} times in step {job.step_id!r}, which may be killing the process"
+
+
+def _reconciled(job: Row, doubt: Doubt, result: Result, graph: Graph, retry: Retry) -> Move:
+    if result.ending == "returned":
+        event = Event("reconciled", job.worker, "done", result.target, with_input=True)
+        return _leave(job, result, graph, event)
+    if result.ending != "not_done":
+        doubt = replace(doubt, failures=doubt.failures + 1)
+        job = replace(job, doubt=doubt, error=f"the reconciler failed: {result.error}")
+        event = Event("reconcile_failed", job.worker, error=result.error, detail={"traceback": result.traceback})
+        if result.ending != "raised" or doubt.failures >= retry.attempts:
+            return Move(replace(job, status="in_doubt"), event)
+        return _later(job, event, retry._delay(doubt.failures))
+    if path.past_of(job, graph).late:
+        why = "the reconciler found no effect, but a late result says that the step returned"
+        return Move(replace(job, status="in_doubt", error=why), Event("reconciled", job.worker, "unknown", error=why))
+    assert job.started_at is not None
+    if job.stopped_at is None:
+        wait = max(job.settle or 0, 2.0 ** min(doubt.asks, 12))
+    else:
+        wait = (job.stopped_at + timedelta(seconds=job.settle or 0) - job.started_at).total_seconds()
+    if wait > 0:
+        event = Event("reconciled", job.worker, "unknown", detail={"too_soon": True})
+        return _later(replace(job, doubt=replace(doubt, asks=doubt.asks + 1)), event, wait)
+    return _retry(replace(job, doubt=None, error=doubt.error), Event("reconciled", job.worker, "not_done"), retry)

@@ -1,0 +1,126 @@
+"""Leaving a step, and arriving at the next."""
+
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from worker.rules.records import Brood, Event, Kept, Move, Past, Row
+from worker.workflow.graph import Graph, Node
+from worker.workflow.steps import END
+
+
+def leave(
+    job: Row, graph: Graph, event: Event, state: bytes | None, *, after: float | None = None, brood: Brood | None = None
+) -> Move:
+    """The visit is over: the job ends, or is queued at `event.next_step`."""
+    assert event.next_step is not None
+    visits = job.visits | dict.fromkeys(graph.nodes[job.step_id].names, job.visit)
+    job = replace(
+        job, visits=visits, error=None, failures=0, losses=0, once=None, settle=None, doubt=None, deadline=None
+    )
+    if event.next_step == END:
+        return Move(replace(job, status="succeeded"), event, state)
+    node = graph.nodes[event.next_step]
+    visit = visits_to(job, node) + 1
+    past = job.memory.recall(node.names, visit)
+    job = replace(
+        job,
+        status="scheduled" if after else "queued",
+        step_id=node.name,
+        visit=visit,
+        attempt=past.attempt,
+        step_number=job.step_number + 1,
+        idempotency_key=past.key or derive_key(job, node.name, visit),
+    )
+    if brood is None:
+        return Move(job, event, state, delay=after)
+    brood = replace(brood, step_number=job.step_number)
+    event = replace(event, detail=(event.detail or {}) | {"children": brood})
+    return Move(job, event, state, delay=after, memory=replace(job.memory, children=brood))
+
+
+def visits_to(job: Row, node: Node) -> int:
+    return max([job.visits.get(name, 0) for name in node.names])
+
+
+def derive_key(job: Row, step: str, visit: int) -> str:
+    """Derived, not drawn, so that a job restored from a backup presents the keys it presented before."""
+    h = sha256(f"{job.salt} {visit} {step}".encode()).hexdigest()
+    return f"{h[:8]}-{h[8:12]}-8{h[13:16]}-a{h[17:20]}-{h[20:32]}"
+
+
+def past_of(job: Row, graph: Graph) -> Past:
+    return job.memory.recall(graph.nodes[job.step_id].names, job.visit)
+
+
+def awaits_children(job: Row) -> bool:
+    return job.memory.children is not None and job.memory.children.step_number == job.step_number
+
+
+def obstacle(job: Row, graph: Graph) -> str | None:
+    """Why the job must not run its current step."""
+    step, past = job.step_id, past_of(job, graph)
+    if job.step_number > graph.max_steps:
+        return f"the job passed max_steps ({graph.max_steps}) before step {step!r}"
+    if past.guarded:
+        return f"step {step!r} has had its effect already; replay with --keep {step} or --redo {step}"
+    if graph.nodes[step].once == "job" and job.visit > 1 and not (past.redo or past.kept or past.late):
+        return f"the path came back to {step!r}, which may run once for each job; once='visit' allows a loop"
+    return None
+
+
+def is_routine(job: Row, graph: Graph) -> bool:
+    """Whether `begin` is all that the job needs on arrival. Otherwise a worker first thinks it over."""
+    past = past_of(job, graph)
+    unusual = past.signal or past.kept or past.expired or past.late
+    return not (unusual or awaits_children(job) or obstacle(job, graph))
+
+
+def begin(move: Move, graph: Graph, limit_key: str | None = None) -> Move:
+    """Extend a move with what its step does first: wait for a signal, stand in line for a limit, or start."""
+    job = move.job
+    node = graph.nodes[job.step_id]
+    if node.wait and not past_of(job, graph).signal:
+        return replace(move, job=replace(job, status="waiting"), timeout=node.wait.timeout)
+    if limit_key is not None:
+        return replace(move, job=replace(job, status="scheduled", limit_name=node.limit, limit_key=limit_key))
+    job = replace(job, status="running", once=node.once, settle=node.settle, limit_name=None, limit_key=None)
+    return replace(move, job=job, start=True)
+
+
+def hold(move: Move) -> Move:
+    """The worker keeps the job, with no attempt open."""
+    return replace(move, job=replace(move.job, status="running")) if move.job.status == "queued" else move
+
+
+def stop(job: Row, why: str) -> Move:
+    """The job cannot go on, though no attempt has failed."""
+    status = "in_doubt" if job.doubt else "failed"
+    return Move(replace(job, status=status, error=why), Event("stopped", job.worker, error=why))
+
+
+def time_out(job: Row, graph: Graph, *, kept: bool) -> Move:
+    wait = graph.nodes[job.step_id].wait
+    assert wait is not None
+    detail = {"kept": True} if kept else None
+    event = Event("timed_out", job.worker, next_step=wait.on_timeout, detail=detail, with_input=True)
+    if wait.on_timeout:
+        return leave(job, graph, event, None)
+    why = f"no signal for {job.step_id!r} arrived in time"
+    return Move(replace(job, status="failed", error=why), replace(event, error=why))
+
+
+def reuse(job: Row, graph: Graph, kept: Kept, before: dict[str, Any], after: dict[str, Any]) -> Move:
+    """Give the job the top-level fields that the recorded run changed, and take the branch that it took."""
+    target = graph.current(kept.next_step)
+    if target != END and target not in graph.nodes:
+        return stop(job, f"the kept result of {job.step_id!r} leads to {target!r}, which is no longer a step")
+    state = {
+        name: value for name, value in msgspec.json.decode(job.state).items() if name in after or name not in before
+    }
+    state |= {name: value for name, value in after.items() if name not in before or before[name] != value}
+    detail = {"from_job": kept.job_id, "from_seq": kept.seq}
+    event = Event("kept", job.worker, "done" if kept.outcome else None, target, detail=detail, with_input=True)
+    return leave(job, graph, event, msgspec.json.encode(state), brood=kept.children)

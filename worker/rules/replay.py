@@ -1,0 +1,273 @@
+"""The replay guard: where a replay starts, what it could repeat, and what the job must remember."""
+
+import shlex
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from worker.errors import ReplayRefused
+from worker.rules import history
+from worker.rules.history import Descendants, Effect, Entry, Repeatable
+from worker.rules.records import FINISHED, Event, Kept, Memory, Move, Row, Signal
+from worker.workflow.graph import Graph
+from worker.workflow.values import hint
+
+State = dict[str, Any]
+
+_WHAT = {
+    "once": "may have taken effect",
+    "wait": "was answered",
+    "children": "started child jobs that may have taken effect",
+    "pending": "may yet be run by an unfinished job of the same family of forks",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repeat:
+    """Something that a replay could do a second time, with the latest event that shows it was done."""
+
+    step: str
+    kind: Repeatable
+    choice: Literal["redo", "keep"] | None
+    can_keep: bool
+    job_id: int
+    at: datetime | None
+    actor: str | None
+
+    @property
+    def why(self) -> str:
+        return _WHAT[self.kind]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayPlan:
+    """What a replay would do. `refusal` says why it would be refused as asked, or is None."""
+
+    job_id: int
+    from_step: str
+    visit: int
+    state: State
+    steps: tuple[str, ...]
+    repeats: tuple[Repeat, ...]
+    refusal: str | None
+
+
+@dataclass(frozen=True)
+class Records:
+    """All that the guard looks at. Relatives are the job's forks, its origin and the origin's other forks."""
+
+    job: Row
+    graph: Graph
+    relatives: Sequence[Row]
+    entries: Sequence[Entry]
+    descendants: Mapping[tuple[int, int], Descendants]
+    states: Callable[[Entry], tuple[State, State]]
+
+
+class Replay:
+    def __init__(
+        self, records: Records, from_step: str | None, redo: Collection[str], keep: Collection[str], *, fork: bool
+    ) -> None:
+        self._records, self._fork = records, fork
+        job, graph = self._job, self._graph = records.job, records.graph
+        _check_idle(records)
+        self._effects = history.effects(records.entries, graph, records.descendants)
+        self._redo, self._keep = self._steps(redo), self._steps(keep)
+        if both := self._redo & self._keep:
+            raise ReplayRefused(f"{min(both)!r} is named under both redo and keep")
+        self._path = history.path_of(job, records.entries)
+        self._start = self._find(from_step)
+        place = self._start or job
+        self.step = graph.current(place.step_id or graph.start)
+        self.version = place.version or graph.version
+        self.state: State = records.states(self._start)[0] if self._start else msgspec.json.decode(job.state)
+        if self.step not in graph.nodes:
+            raise ReplayRefused(f"the workflow no longer has {self.step!r}; replay --from an earlier step")
+        self._visit, self._number = place.visit, place.step_number
+        self._visits = dict(job.visits)
+        for entry in reversed(self._path):
+            if entry.step_number >= self._number:
+                self._visits |= dict.fromkeys(self._names(entry.step_id), entry.visit - 1)
+
+    def plan(self, state: State) -> ReplayPlan:
+        """`state` is the starting state with the operator's changes, if any."""
+        steps = self._graph.reachable(self.step)
+        repeats = [
+            self._repeat(step, visits)
+            for step, visits in self._effects.items()
+            if step in steps or self._in_question(step, visits, edited=state != self.state)
+        ]
+        repeats += self._pending(steps)
+        return ReplayPlan(
+            job_id=self._job.id,
+            from_step=self.step,
+            visit=self._visit,
+            state=state,
+            steps=tuple(steps),
+            repeats=tuple(repeats),
+            refusal=self._refusal(repeats, steps),
+        )
+
+    def move(self, target: Row, plan: ReplayPlan, actor: str | None, reason: str | None) -> Move:
+        """`target` is the job itself, or its new fork."""
+        memory = self._memory({repeat.step: repeat.choice for repeat in plan.repeats})
+        past = memory.recall(self._names(self.step), self._visit)
+        job = replace(
+            target,
+            status="queued",
+            step_id=self.step,
+            visit=self._visit,
+            attempt=past.attempt,
+            step_number=self._number,
+            visits=self._visits,
+            version=self.version,
+            idempotency_key=past.key or target.idempotency_key,
+            failures=0,
+            losses=0,
+            **dict.fromkeys(("error", "once", "settle", "deadline", "limit_name", "limit_key")),
+        )
+        detail = {
+            "from_step": self.step,
+            "redo": sorted(self._redo),
+            "keep": sorted(self._keep),
+            "changed": sorted(name for name in plan.state if (name, plan.state[name]) not in self.state.items()),
+            "reason": reason,
+        } | ({"forked_from": self._job.id} if self._fork else {})
+        event = Event("replayed", actor, detail=detail, with_input=True, ahead=True)
+        return Move(job, event, msgspec.json.encode(plan.state), memory=memory)
+
+    def _names(self, step: str) -> tuple[str, ...]:
+        return self._graph.nodes[step].names if step in self._graph.nodes else (step,)
+
+    def _behind(self, step: str) -> int:
+        """How many visits to the step stay on the path."""
+        return max(self._visits.get(name, 0) for name in self._names(step))
+
+    def _steps(self, names: Collection[str]) -> set[str]:
+        steps = {self._graph.current(name) for name in ([names] if isinstance(names, str) else names)}
+        known = [*(node.name for node in self._graph.steps), *self._effects]
+        if unknown := steps.difference(known):
+            raise ReplayRefused(f"{self._graph.name!r} has no step {min(unknown)!r}; {hint(min(unknown), known)}")
+        return steps
+
+    def _find(self, step: str | None) -> Entry | None:
+        """The event that ended the step's latest visit, or None if the job is at that step now."""
+        job, graph = self._job, self._graph
+        names = None if step is None else graph.node(step).names
+        if job.status != "succeeded" and (names is None or (job.step_id or graph.start) in names):
+            return None
+        if found := [entry for entry in self._path if entry.step_id in (names or ())]:
+            return found[-1]
+        taken = ", ".join(dict.fromkeys(graph.current(entry.step_id) for entry in self._path)) or job.step_id
+        if step is None:
+            raise ReplayRefused(f"job {job.id} has succeeded, so name a step with --from: {taken}")
+        raise ReplayRefused(f"step {step!r} is not on the current path of job {job.id}, which passed {taken}")
+
+    def _in_question(self, step: str, visits: dict[int, Effect], *, edited: bool) -> bool:
+        """Whether an effect needs consent though the graph does not lead back to it."""
+        if step not in self._graph.nodes and any(effect.kind != "wait" for effect in visits.values()):
+            return True  # It may live on under another name.
+        return edited and any(e.kind == "wait" and visit <= self._behind(step) for visit, e in visits.items())
+
+    def _repeat(self, step: str, visits: dict[int, Effect]) -> Repeat:
+        last = max(visits.values(), key=lambda effect: effect.evidence.finished_at)
+        return Repeat(
+            step=step,
+            kind=last.kind,
+            choice="redo" if step in self._redo else "keep" if step in self._keep else None,
+            can_keep=step not in self._graph.nodes
+            or all(effect.result for visit, effect in visits.items() if visit > self._behind(step)),
+            job_id=last.evidence.job_id,
+            at=last.evidence.finished_at,
+            actor=last.evidence.actor,
+        )
+
+    def _pending(self, steps: list[str]) -> list[Repeat]:
+        """Once steps that have not run yet, and that two unfinished jobs could now each run."""
+        graph, found = self._graph, {}
+        for other in [*self._records.relatives, *([self._job] if self._fork else [])]:
+            for step in () if other.status in FINISHED else graph.reachable(other.step_id or graph.start):
+                node = graph.nodes.get(step)
+                if node and step in steps and (node.once == "visit" or (node.once and step not in self._effects)):
+                    choice: Any = "redo" if step in self._redo else None
+                    found[step] = Repeat(
+                        step=step, kind="pending", choice=choice, can_keep=False, job_id=other.id, at=None, actor=None
+                    )
+        return list(found.values())
+
+    def _refusal(self, repeats: list[Repeat], steps: list[str]) -> str | None:
+        reasons = []
+        for each in repeats:
+            name = shlex.quote(each.step)
+            if each.choice is None:
+                flags = f"--keep {name} or --redo {name}" if each.can_keep else f"--redo {name}"
+                reasons.append(f"{each.step} {each.why}: pass {flags}")
+            elif each.choice == "keep" and not each.can_keep:
+                reasons.append(f"{each.step} {each.why} but left no result to keep: pass --redo {name}")
+            elif each.choice == "redo" and each.step in self._graph.nodes and each.step not in steps:
+                reasons.append(f"{each.step} lies before {self.step}: pass --keep {name}, or replay --from {name}")
+        for entry in self._path:
+            brood = entry.brood
+            left = self._records.descendants.get((brood.job_id, brood.seq)) if brood else None
+            if brood and left and left.unfinished and (self._fork or brood.step_number > self._number):
+                reasons.append(f"{left.unfinished} jobs under {entry.step_id} are unfinished: wait, or cancel them")
+        return f"the replay of job {self._job.id} is refused:\n  " + "\n  ".join(reasons) if reasons else None
+
+    def _memory(self, choices: Mapping[str, str | None]) -> Memory:
+        job = self._job
+        broods = [entry.brood for entry in self._path if entry.step_number < self._number and entry.brood]
+        earlier = (
+            job.memory.children if job.memory.children and job.memory.children.step_number <= self._number else None
+        )
+        memory = Memory(children=broods[-1] if broods else earlier)
+        own: list[Entry | Row] = [e for e in self._records.entries if e.job_id == job.id and e.attempt]
+        for place in [] if self._fork else [*own, replace(job, step_id=job.step_id or self.step)]:
+            names = self._names(place.step_id)
+            if place.visit > self._behind(place.step_id) and place.attempt >= memory.recall(names, place.visit).attempt:
+                memory = memory.noting(names, place.visit, attempt=place.attempt, key=place.idempotency_key)
+        for step, visits in job.memory.visits.items():
+            for visit, past in visits.items():
+                if past.signal and visit <= self._behind(step):
+                    memory = memory.noting((step,), visit, signal=past.signal)
+        for step, effects in self._effects.items():
+            for visit, effect in effects.items():
+                if visit > self._behind(step) and choices.get(step) != "redo":
+                    memory = self._remember(memory, step, visit, effect, keep=choices.get(step) == "keep")
+        for step in self._redo:
+            names, following = self._names(step), self._behind(step) + 1
+            for visit in {following, *memory.visits.get(step, {})}:
+                if visit >= following:
+                    memory = memory.noting(names, visit, key=str(uuid.uuid4()), redo=visit == following)
+        return memory
+
+    def _remember(self, memory: Memory, step: str, visit: int, effect: Effect, *, keep: bool) -> Memory:
+        names, entry = self._names(step), effect.result
+        if not keep or entry is None:
+            # The published graph does not lead here, but the code that runs the job may.
+            return memory.noting(names, visit, guarded=True)
+        if effect.kind == "wait":
+            for earlier in range(self._behind(step) + 1, visit):
+                if earlier not in self._effects[step]:
+                    memory = memory.noting(names, earlier, expired=True)
+            return memory.noting(
+                names, visit, signal=Signal(entry.job_id, entry.seq, entry.detail["payload"], entry.actor)
+            )
+        assert entry.next_step is not None
+        before, after = self._records.states(entry)
+        kept = Kept(entry.job_id, entry.seq, entry.version, before, after, entry.next_step, entry.outcome, entry.brood)
+        return memory.noting(names, visit, kept=kept)
+
+
+def _check_idle(records: Records) -> None:
+    if records.job.status == "running":
+        raise ReplayRefused(f"job {records.job.id} is running; wait for it, or cancel it first")
+    for job in (records.job, *records.relatives):
+        if job.doubt:
+            raise ReplayRefused(f"job {job.id} is in doubt at {job.step_id!r}; first run: worker resolve {job.id}")
+        if job.salt is None:
+            raise ReplayRefused(f"job {job.id} has been erased, so nobody can tell what a replay would repeat")

@@ -1,0 +1,68 @@
+"""Whether a signal is accepted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from worker.errors import InvalidInput, SignalRefused
+from worker.rules import history, path
+from worker.rules.records import FINISHED, Event, Move, Note, Row, Signal
+from worker.workflow import shapes
+from worker.workflow.graph import Graph, Node
+
+
+def receive(
+    job: Row,
+    graph: Graph,
+    entries: Sequence[history.Entry],
+    step: str,
+    payload: Any,
+    *,
+    actor: str | None,
+    reason: str | None,
+    visit: int | None,
+    id: str | None,
+) -> Move | Note | None:
+    """A Move wakes the job, a Note holds an early signal, and None is a harmless repeat. Raises SignalRefused."""
+    try:
+        node = graph.node(step)
+    except InvalidInput as error:
+        raise SignalRefused(str(error)) from None
+    if node.wait is None:
+        raise SignalRefused(f"step {step!r} is not a wait")
+    for earlier in history.signals(entries):
+        if id is not None and earlier.detail.get("id") == id:
+            if earlier.step_id in node.names and earlier.detail["payload"] == payload:
+                return None
+            raise SignalRefused("an earlier signal had this id and another step or payload")
+    waiting = job.status == "waiting" and job.step_id in node.names
+    answers = job.visit if waiting else 1
+    if why := _closed(job, graph, node, waiting, visit):
+        raise SignalRefused(why)
+    if problem := shapes.problem(node.wait.payload, payload):
+        raise SignalRefused(f"the payload for {step!r} is invalid: {problem}")
+    event = Event("signalled", actor, detail={"payload": payload, "id": id, "early": not waiting, "reason": reason})
+    memory = job.memory.noting(node.names, answers, signal=Signal(job.id, job.seq + 1, payload, actor))
+    if waiting:
+        return Move(replace(job, status="queued"), event, memory=memory)
+    return Note(replace(job, step_id=node.name, visit=1, attempt=0), event, memory=memory)
+
+
+def _closed(job: Row, graph: Graph, node: Node, waiting: bool, visit: int | None) -> str | None:
+    assert node.wait is not None
+    if job.status in FINISHED:
+        return f"job {job.id} has finished ({job.status})"
+    answers = job.visit if waiting or job.step_id in node.names else 1
+    if job.memory.recall(node.names, answers).signal:
+        return f"visit {answers} of {node.name!r} has been answered already"
+    if job.step_id in node.names and job.deadline and job.deadline <= job.now:
+        return f"the wait at {node.name!r} timed out at {job.deadline.isoformat(timespec='seconds')}"
+    ahead = path.visits_to(job, node) == 0 and node.name in graph.reachable(job.step_id or graph.start)
+    if not waiting and not (node.wait.early and ahead):
+        return f"job {job.id} is not waiting at {node.name!r}: it is {job.status} at {job.step_id or graph.start!r}"
+    if visit is not None and visit != answers:
+        return f"the signal is for visit {visit} of {node.name!r}, but the open visit is {answers}"
+    if visit is None and any(job.memory.recall(node.names, earlier).signal for earlier in range(1, answers)):
+        return f"{node.name!r} was answered before, so a signal must name its visit: --visit {answers}"
+    return None

@@ -1,0 +1,1 @@
+"""All SQL, as named statements; connections; migrations."""

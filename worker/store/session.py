@@ -1,0 +1,97 @@
+"""Runs named statements on one connection."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg import sql
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row, tuple_row
+
+from worker.errors import DatabaseError
+from worker.store.connection import translate
+from worker.store.statements import quoted, statement
+
+
+class Session:
+    """Each statement commits by itself, unless it runs inside `transaction()` or the caller's own."""
+
+    def __init__(self, connection: Any, schema: str, *, preamble: tuple[str, ...] = ()) -> None:
+        self.connection = connection
+        self.schema = schema
+        self.behind_pooler = bool(preamble)
+        self._preamble = preamble  # settings to repeat in each transaction, where a pooler keeps no session
+
+    def all(self, name: str, /, **parameters: Any) -> list[Any]:
+        """The rows, as tuples."""
+        return self._run(name, parameters, tuple_row)
+
+    def one(self, name: str, /, **parameters: Any) -> Any:
+        """The first row, or None."""
+        return next(iter(self._run(name, parameters, tuple_row)), None)
+
+    def value(self, name: str, /, **parameters: Any) -> Any:
+        """The first column of the first row, or None."""
+        row = self.one(name, **parameters)
+        return row and row[0]
+
+    def dicts(self, name: str, /, **parameters: Any) -> list[dict[str, Any]]:
+        return self._run(name, parameters, dict_row)
+
+    def listen(self) -> None:
+        """Subscribe to what the function `notify` sends."""
+        self.execute(sql.SQL("listen {}").format(sql.Identifier(f"{quoted(self.schema)}.jobs")).as_bytes())
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """A transaction, or a savepoint inside one. It is READ COMMITTED, which the locking relies on."""
+        outermost = self._outside_transaction()
+        self.execute("begin isolation level read committed" if outermost else "savepoint stepworker")
+        try:
+            for name in self._preamble if outermost else ():
+                self.all(name, local=True)
+            yield
+        except BaseException:
+            with suppress(DatabaseError):  # A lost connection has rolled back already.
+                self.execute("rollback" if outermost else "rollback to stepworker; release stepworker")
+            raise
+        self.execute("commit" if outermost else "release stepworker")
+
+    def execute(self, text: str | bytes, parameters: dict[str, Any] | None = None, shape: Any = tuple_row) -> list[Any]:
+        try:
+            return self._execute(text, parameters, shape)
+        except psycopg.Error as error:
+            raise translate(error) from None
+
+    def _run(self, name: str, parameters: dict[str, Any], shape: Any) -> list[Any]:
+        if self._preamble and self._outside_transaction():
+            with self.transaction():
+                return self._run(name, parameters, shape)
+        return self.execute(statement(name, self.schema), parameters, shape)
+
+    def _outside_transaction(self) -> bool:
+        return bool(self.connection.autocommit and self.connection.pgconn.transaction_status == TransactionStatus.IDLE)
+
+    def _execute(self, text: str | bytes, parameters: dict[str, Any] | None, shape: Any) -> list[Any]:
+        # A caller's connection may have cursors and rows of another kind. Without parameters there is no plan to keep.
+        cursor = psycopg.Cursor(self.connection, row_factory=shape)
+        cursor.execute(text, parameters, prepare=False if parameters is None else None)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+class LoopSession(Session):
+    """The same on an AsyncConnection, used from a thread other than its event loop's."""
+
+    def __init__(self, connection: Any, schema: str, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(connection, schema)
+        self._loop = loop
+
+    def _execute(self, text: str | bytes, parameters: dict[str, Any] | None, shape: Any) -> list[Any]:
+        async def run() -> list[Any]:
+            cursor = psycopg.AsyncCursor(self.connection, row_factory=shape)
+            await cursor.execute(text, parameters, prepare=False if parameters is None else None)
+            return await cursor.fetchall() if cursor.rownumber is not None else []
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()

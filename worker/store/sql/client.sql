@@ -1,0 +1,106 @@
+-- name: job_public
+-- The fields of client.models.Job, in its order.
+j.id, j.workflow, j.key, j.status::text, j.step_id, j.visit, j.attempt, j.error, j.subject, j.version, j.priority,
+j.created_at, j.updated_at, j.finished_at, j.parent_id, j.origin_id, j.doubt is not null, j.state
+
+-- name: jobs_get
+select {job_public} from worker.jobs j where j.id = any(%(ids)s::bigint[]);
+
+-- name: job_status
+select status::text, step_id from worker.jobs where id = %(id)s::bigint;
+
+-- name: job_id_by_key
+select id from worker.jobs where workflow = %(workflow)s and key_hash = sha256(convert_to(%(key)s, 'UTF8'));
+
+-- name: jobs_by_key
+select k.key, k.first_state, {job_public}
+from worker.jobs_by_key(%(workflow)s, %(keys)s::text[]) k join worker.jobs j on j.id = k.id;
+
+-- name: jobs_filter
+-- Each status is spelt as its partial index spells it, so that the planner can pick that index.
+(%(workflow)s::text is null or j.workflow = %(workflow)s::text)
+    and (%(status)s::text is null or j.status = (%(status)s::text)::worker.job_status)
+    and (%(status)s::text is distinct from 'queued' or j.status = 'queued')
+    and (%(status)s::text is distinct from 'running' or j.status = 'running')
+    and (coalesce(%(status)s::text, 'queued') in ('queued', 'running', 'succeeded')
+         or j.status in ('scheduled', 'waiting', 'in_doubt', 'failed', 'cancelled'))
+    and (not %(unfinished)s::boolean or j.status = 'queued' or j.status = 'running'
+         or j.status in ('scheduled', 'waiting', 'in_doubt'))
+    and (%(step)s::text is null or j.step_id = %(step)s::text)
+    and (%(since)s::timestamptz is null or j.updated_at >= %(since)s::timestamptz)
+    and (%(subject)s::text is null
+         or j.id = any(array(select job_id from worker.job_subjects where subject = %(subject)s::text)))
+    and (%(parent)s::bigint is null or j.parent_id = %(parent)s::bigint)
+
+-- name: jobs_list
+select {job_public} from worker.jobs j
+where {jobs_filter} and (%(before)s::bigint is null or j.id < %(before)s::bigint)
+order by j.id desc limit %(limit)s;
+
+-- name: jobs_matching
+select j.id, j.status::text from worker.jobs j where {jobs_filter} order by j.id;
+
+-- name: plans_custom
+-- For statements whose best plan depends on which filters are given.
+select set_config('plan_cache_mode', 'force_custom_plan', true);
+
+-- name: events_list
+-- The fields of client.models.Event, in its order.
+select job_id, seq, kind, step_id, visit, attempt, started_at, finished_at, actor, role, code_version, next_step, once,
+    outcome, idempotency_key::text, tool, error, coalesce(detail, '{}'), input_state, output_state
+from worker.job_events where job_id = %(id)s::bigint order by seq;
+
+-- name: workflow_names
+select distinct name from worker.workflows order by name;
+
+-- name: workflow_introduce
+select worker.introduce_workflow(%(name)s, %(version)s::integer, %(graph)s::jsonb);
+
+-- name: children_unfinished
+select id from worker.jobs where parent_id = any(%(ids)s::bigint[]) and status < 'succeeded';
+
+-- name: job_family
+select id from worker.jobs where id = %(origin)s::bigint or origin_id = %(origin)s::bigint order by id;
+
+-- name: job_descendants
+-- For each fan-out of these jobs: its children, and how many jobs below it are unfinished or may have had an effect.
+with recursive below as (
+    select parent_id as top, parent_seq as seq, id, true as child, status, doubt is not null as doubted
+    from worker.jobs where parent_id = any(%(ids)s::bigint[])
+    union
+    select b.top, b.seq, j.id, false, j.status, j.doubt is not null
+    from below b cross join lateral (
+        select * from worker.jobs where parent_id = b.id union all select * from worker.jobs where origin_id = b.id) j
+)
+select top, seq, count(*) filter (where child), count(*) filter (where status < 'succeeded' or doubted),
+    count(*) filter (where exists (
+        select from worker.job_events e
+        where e.job_id = b.id and (e.outcome in ('done', 'unknown') or e.kind = 'signalled')))
+from below b group by top, seq;
+
+-- name: subjects_copy
+insert into worker.job_subjects select subject, %(fork)s::bigint from worker.job_subjects where job_id = %(id)s::bigint
+on conflict do nothing;
+
+-- name: pause
+select * from worker.pause(%(workflow)s::text, %(step)s::text, %(actor)s::text, %(reason)s::text);
+
+-- name: resume
+select worker.resume(%(workflow)s::text, %(step)s::text, %(actor)s::text, %(reason)s::text);
+
+-- name: pauses_list
+select workflow, step_id as step, since, actor, reason from worker.pauses order by since;
+
+-- name: attempts_running
+select * from worker.running_attempts
+where coalesce(workflow = %(workflow)s::text, true) and coalesce(step_id = %(step)s::text, true) order by job_id;
+
+-- name: limit_override
+select worker.override_limit(
+    %(name)s::text, %(rate)s::integer, %(per)s::float8, %(concurrency)s::integer, %(actor)s::text, %(reason)s::text);
+
+-- name: limits_list
+select l.name, l.rate, l.per, l.concurrency, l.overridden,
+    (select count(*) from worker.permits p where p.limit_name = l.name and p.held) as running,
+    (select count(*) from worker.jobs j where j.limit_name = l.name) as in_line
+from worker.limits_in_force l order by l.name;

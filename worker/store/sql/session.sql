@@ -1,0 +1,64 @@
+-- name: session_pid
+select pg_backend_pid();
+
+-- name: session_server
+select current_setting('server_version_num')::integer, current_setting('server_encoding');
+
+-- name: session_isolation
+select set_config('default_transaction_isolation', 'read committed', %(local)s);
+
+-- name: session_durable
+select set_config('synchronous_commit', 'on', true) where current_setting('synchronous_commit') = 'off';
+
+-- name: session_settings
+-- A commit is always durable, and a stricter setting is left alone. A frozen process must not hold locks for long.
+select set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), %(local)s),
+    set_config('idle_in_transaction_session_timeout', '10s', %(local)s),
+    set_config('tcp_user_timeout', '10s', %(local)s),
+    set_config('datestyle', 'ISO', %(local)s),
+    set_config('jit', 'off', %(local)s);
+
+-- name: session_plans
+-- A queue goes from empty to millions of rows between two runs of ANALYZE. A worker's statements each have one good
+-- plan, index lookups in nested loops, so no other is allowed whatever the statistics say.
+select set_config('enable_seqscan', 'off', %(local)s),
+    set_config('enable_bitmapscan', 'off', %(local)s),
+    set_config('enable_hashjoin', 'off', %(local)s),
+    set_config('enable_mergejoin', 'off', %(local)s),
+    set_config('plan_cache_mode', 'force_generic_plan', %(local)s),
+    set_config('lock_timeout', '5s', %(local)s);
+
+-- name: session_may_idle
+select set_config('idle_in_transaction_session_timeout', least(%(seconds)s::float8 * 1000, 2e9)::integer::text, true);
+
+-- name: migrations_exist
+select exists (
+    select from pg_catalog.pg_class c join pg_catalog.pg_namespace n on n.oid = c.relnamespace
+    where n.nspname = %(schema)s and c.relname = 'migrations');
+
+-- name: migrations_applied
+select version, checksum from worker.migrations;
+
+-- name: migrations_lock
+select pg_advisory_xact_lock(hashtextextended('stepworker migrate ' || %(schema)s, 0));
+
+-- name: migrations_hurry
+select set_config('lock_timeout', '1s', true);
+
+-- name: migrations_foundation
+do $$
+begin
+    if to_regnamespace('SCHEMA_NAME') is null then
+        create schema SCHEMA_NAME;
+    end if;
+end $$;
+
+create table worker.migrations (
+    version    integer primary key,
+    name       text not null,
+    checksum   text not null,
+    applied_at timestamptz not null default now()
+);
+
+-- name: transaction_isolation
+set transaction isolation level read committed;

@@ -1,0 +1,1 @@
+"""The worker: writers that claim and commit, runners for steps, the lease, the listener and upkeep."""

@@ -1,0 +1,115 @@
+"""The jobs that a worker holds, and the queue through which their results reach a writer."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from queue import SimpleQueue
+from typing import Any
+
+from worker.rules.records import Move, Result, Row
+from worker.workflow.declare import Definition
+
+
+class Held:
+    """One job at one token: an open attempt or, if `began.started_at` is None, a job to prepare."""
+
+    __slots__ = (
+        "_open", "began", "claimed", "deadline", "flow", "job", "late", "limited", "move", "result", "settled", "state",
+        "step", "task", "trusted",
+    )  # fmt: skip
+
+    def __init__(self, job: Row, flow: Definition[Any], before: "Held | None") -> None:
+        now = time.monotonic()
+        self.began = job
+        self.job = job  # read again if something was logged meanwhile
+        self.flow = flow
+        self.step = flow.steps[job.step_id]
+        self.claimed: float = before.claimed if before else now
+        self.trusted: bool = before.trusted if before else False  # the state holds no field unknown to this code
+        self.deadline = now + self.step.timeout
+        self.limited = self.step.limit is not None
+        self.state: Any = None  # what the code is working on
+        self.task: asyncio.Task[Any] | None = None
+        self.result: Result | None = None
+        self.move: Move | None = None
+        self.late: Result | None = None
+        self.settled = False  # the database has the job at a later token
+        self._open = [True]
+
+    @property
+    def closed(self) -> bool:
+        return not self._open
+
+    def close(self) -> bool:
+        """True for the first caller only: the code's end, a timeout, a cancel or a shutdown. That one decides."""
+        try:
+            return self._open.pop()
+        except IndexError:
+            return False
+
+    def interrupt(self) -> None:
+        if task := self.task:
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+
+class Hand:
+    """A job leaves the hand only when the database has it at a later token. Nothing is ever just dropped."""
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.held: set[Held] = set()
+        self.strays: set[Held] = set()  # given up, but the code is still running or its late result is unwritten
+        self.outbox: SimpleQueue[Held | None] = SimpleQueue()  # None only wakes a writer
+        self.postponed: deque[Held] = deque()
+        self.suspect: Held | None = None  # a job that must run alone
+        self.draining = False
+        self.hungry = True  # there may be jobs to claim
+        self._reserved = 0
+        self._lock = threading.Lock()
+
+    @property
+    def empty(self) -> bool:
+        return not self._reserved and not self.held
+
+    @property
+    def free(self) -> int:
+        return 0 if self.draining or self.suspect else self.slots - self._reserved - len(self.held)
+
+    def holds_only(self, held: Held) -> bool:
+        return not self._reserved and self.held == {held}
+
+    def reserve(self, most: int) -> int:
+        with self._lock:
+            count = max(min(most, self.free), 0)
+            self._reserved += count
+            return count
+
+    def unreserve(self, count: int) -> None:
+        with self._lock:
+            self._reserved -= count
+
+    def isolate(self, held: Held) -> bool:
+        """Make this the job that runs alone, unless another one is."""
+        with self._lock:
+            if self.suspect is None or self.suspect.job.id == held.job.id:
+                self.suspect = held
+            return self.suspect is held
+
+    def release(self, held: Held) -> None:
+        held.settled = True
+        self.held.discard(held)
+        if self.suspect is held:
+            self.suspect = None
+
+    def send(self, held: Held, move: Move) -> None:
+        held.move = move
+        self.outbox.put(held)
+
+    def hint(self) -> None:
+        if not self.hungry:
+            self.hungry = True
+            self.outbox.put(None)
+
+    def snapshot(self) -> list[Held]:
+        return list(self.held)

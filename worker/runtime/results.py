@@ -1,0 +1,91 @@
+"""Turns what a step returned or raised into a `Result`."""
+
+import inspect
+import traceback
+from typing import Any
+
+from worker.errors import InvalidInput
+from worker.rules.records import Ending, Offspring, Result
+from worker.runtime.hand import Held
+from worker.workflow.declare import definition_of
+from worker.workflow.steps import END, Child, Fail, Goto, NotDone
+from worker.workflow.values import describe, seconds, storable
+
+_ONWARDS = Goto()
+
+
+class Unstorable(InvalidInput):
+    """The code returned, but its result cannot be used. Running it again would end the same way."""
+
+
+def returned(held: Held, value: Any) -> Result:
+    try:
+        return _returned(held, value)
+    except InvalidInput as error:
+        raise Unstorable(str(error)) from None
+    except Exception as error:  # from the user's subject function, or a generator of children
+        raise Unstorable(f"the result cannot be stored: {describe(error)}") from error
+
+
+def raised(error: BaseException) -> Result:
+    if isinstance(error, Unstorable):
+        return Result("unstorable", storable(str(error), 4000))
+    ending: Ending = "not_done" if isinstance(error, NotDone) else "fail" if isinstance(error, Fail) else "raised"
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:  # Our frames tell the user nothing.
+        frames = frames.tb_next
+    try:
+        trace = storable("".join(traceback.format_exception(type(error), error, frames)), 16000)
+    except BaseException:
+        trace = None
+    return Result(ending, describe(error), trace)
+
+
+def _returned(held: Held, value: Any) -> Result:
+    flow, state = held.flow, held.state
+    goto = _ONWARDS if value is None or value is state else value if isinstance(value, Goto) else Goto(value)
+    target = _target(held, goto.step)
+    if goto.state is None:
+        data = flow.codec.dump(state)
+    else:
+        state, data = flow.codec.accept(goto.state)
+    if not held.trusted:
+        data = flow.codec.keep_unknown_fields(held.began.state, data)
+    subject = flow.subject_of(state) if flow.subject else None
+    if goto.after is None and goto.children is None:
+        return Result("returned", state=data, subject=subject, target=target)
+    if target == END:
+        raise InvalidInput("Goto with after or children needs a step to go to, not END")
+    return Result(
+        "returned",
+        state=data,
+        subject=subject,
+        target=target,
+        after=None if goto.after is None else seconds(goto.after, "Goto's after"),
+        children=None if goto.children is None else [_offspring(child) for child in goto.children],
+        allow_failures=goto.allow_failures,
+    )
+
+
+def _target(held: Held, named: object) -> str:
+    step = held.began.step_id
+    targets = held.flow.graph.nodes[step].to
+    if named is None and len(targets) == 1:
+        return targets[0]
+    if isinstance(named, str) and named in targets:
+        return targets[targets.index(named)]
+    if inspect.iscoroutine(named):
+        named.close()
+    # A string is quoted only if it looks like a step's name: anything else may be data.
+    known = isinstance(named, str) and named.isidentifier()
+    found = repr(named) if named is None or known else f"a value of type {type(named).__name__}"
+    choices = " or ".join("END" if target == END else repr(target) for target in targets)
+    raise InvalidInput(f"step {step!r} returned {found}; it must return {'None or ' * (len(targets) == 1)}{choices}")
+
+
+def _offspring(child: Child[Any]) -> Offspring:
+    if not isinstance(child, Child):
+        raise InvalidInput(f"each of Goto's children must be a Child(workflow, state), not {type(child).__name__}")
+    flow = definition_of(child.workflow)
+    state, data = flow.codec.accept(child.state)
+    return Offspring(flow.name, flow.version, flow.graph.start, data, flow.subject_of(state))

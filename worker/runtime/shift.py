@@ -1,0 +1,170 @@
+"""One run of a worker: starts the moving parts, watches the clock for them, and stops them in order."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+
+from worker.errors import DatabaseError, WorkerError
+from worker.rules.records import Result
+from worker.runtime.catalogue import Catalogue
+from worker.runtime.executor import Executor
+from worker.runtime.hand import Hand
+from worker.runtime.lease import Lease
+from worker.runtime.listener import Listener
+from worker.runtime.logs import Log
+from worker.runtime.parts import Observer, Parts
+from worker.runtime.services import Services
+from worker.runtime.threads import Loop, Runners
+from worker.runtime.upkeep import Upkeep
+from worker.runtime.writer import Writers
+from worker.store import migrate
+from worker.store.database import Address, Link, Pool
+from worker.workflow.context import Hook
+from worker.workflow.values import describe
+
+_BEAT_SECONDS = 0.025
+_CANCEL_SECONDS = 0.3
+_FLUSH_SECONDS = 3
+
+
+class Shift:
+    def __init__(
+        self,
+        address: Address,
+        catalogue: Catalogue,
+        log: Log,
+        *,
+        slots: int,
+        lease: float,
+        hooks: Sequence[Hook],
+        observers: Sequence[Observer],
+        until_idle: bool,
+    ) -> None:
+        services = Services(log)
+        self.parts = Parts(
+            address,
+            catalogue,
+            Hand(slots),
+            Lease(lease, log, code_version=catalogue.code_version(), concurrency=slots, serves=catalogue.serves),
+            log,
+            services,
+            Runners(services.fail),
+            Loop(services.fail),
+            Pool(address, size=4, patience=15),
+            Pool(address, size=2 * slots, plain=True),
+            hooks,
+            observers,
+        )
+        self._executor = Executor(self.parts)
+        self._writers = Writers(self.parts, self._executor)
+        self.upkeep = Upkeep(self.parts, self._writers.doorkeeper, until_idle=until_idle)
+        self._resources = ExitStack()
+
+    def start(self) -> None:
+        parts = self.parts
+        with parts.pool.session() as session:
+            migrate.require(session)
+        self._open_resources()
+        with parts.pool.session() as session:
+            parts.lease.register(session)
+            parts.catalogue.publish(session)
+        parts.pool.close()  # Most workers never need it again.
+        parts.log.events.info("worker_started", worker=parts.lease.name, workflows=parts.catalogue.names)
+        # Patience below the lease, so that a renewal which hangs is tried again in time.
+        parts.services.start("lease", Link(parts.address, patience=max(parts.lease.seconds / 4, 2)), parts.lease.turn)
+        parts.services.start("listener", Link(parts.address), Listener(parts).turn)
+        parts.services.start("upkeep", Link(parts.address), self.upkeep.turn)
+        self._writers.start()
+        self._writers.orphans.set(10)
+
+    def beat(self) -> None:
+        """All that waits for the clock rather than for an event."""
+        time.sleep(_BEAT_SECONDS)
+        hand, writers, now = self.parts.hand, self._writers, time.monotonic()
+        if failure := self.parts.services.failure:
+            raise failure
+        for held in hand.snapshot():
+            if held.closed or held.began.started_at is None:
+                continue
+            if now > held.deadline:
+                why = f"TimeoutError: the attempt timed out after {held.step.timeout:g} seconds"
+                self._executor.give_up(held, Result("raised", why, stopped=False))
+            elif now > held.claimed + _BEAT_SECONDS:
+                writers.cancels.set(_CANCEL_SECONDS)
+        while hand.postponed:
+            hand.outbox.put(hand.postponed.popleft())
+        suspect = hand.suspect
+        if suspect and not (suspect.began.started_at or suspect.closed) and (hand.holds_only(suspect) or hand.draining):
+            self._executor.prepare(suspect)
+        late = any(held.late for held in list(hand.strays))
+        if (late or writers.cancels.due or writers.orphans.due or self.parts.lines.due) and hand.outbox.empty():
+            hand.outbox.put(None)
+
+    def drain(self, deadline: Callable[[], float]) -> None:
+        parts, hand = self.parts, self.parts.hand
+        hand.draining = parts.lease.draining = True
+        parts.lease.wake.set()
+        if not hand.empty:
+            parts.log.events.info("worker_draining", running=len(hand.held))
+        while not hand.empty and time.monotonic() < deadline():
+            self.beat()
+        flush_by, cancelled_by = time.monotonic() + _FLUSH_SECONDS, time.monotonic() + 0.5
+        while time.monotonic() < (cancelled_by if hand.empty else flush_by) and not (hand.empty and not hand.strays):
+            for held in hand.snapshot():
+                self._executor.give_up(held, Result("interrupted", "the worker was shut down", stopped=False))
+            self.beat()
+
+    def end(self, *, abandon_strays: bool) -> None:
+        if self.parts.hand.strays and not abandon_strays and not self.parts.services.failure:
+            # The lease says "this code may still be running", so it must outlive the threads that are.
+            threading.Thread(target=self._linger, name="stepworker-linger", daemon=True).start()
+        else:
+            self._close()
+
+    def _linger(self) -> None:
+        with suppress(BaseException):
+            while self.parts.hand.strays:
+                self.beat()
+        self._close()
+
+    def _close(self) -> None:
+        parts = self.parts
+        parts.services.stopping.set()
+        parts.lease.wake.set()
+        parts.timers.set()
+        self._writers.wake()
+        parts.services.join(1)
+        try:
+            self._resources.close()
+        except Exception as error:
+            parts.log.raised("resource_failed", error)
+        if parts.lease.name:
+            farewell = threading.Thread(target=self._end_lease, name="stepworker-farewell", daemon=True)
+            farewell.start()
+            farewell.join(2)  # If the database is away, the lease runs out by itself.
+            parts.log.events.info("worker_stopped", worker=parts.lease.name)
+        for part in (parts.runners, parts.loop, parts.pool, parts.user_pool):
+            part.close()
+
+    def _end_lease(self) -> None:
+        link = Link(self.parts.address)
+        with suppress(DatabaseError), link.session() as session:
+            session.all("worker_end", name=self.parts.lease.name)
+            session.all("doubts_orphaned")
+            session.all("permits_release", name="", ids=[], tokens=[])
+        link.close()
+
+    def _open_resources(self) -> None:
+        parts, run = self.parts, self.parts.loop.run
+        for opener in dict.fromkeys(each for flow in parts.catalogue.flows.values() for each in flow.resources):
+            try:
+                manager = opener()
+                if isinstance(manager, AbstractAsyncContextManager):
+                    parts.resources[opener] = run(manager.__aenter__())
+                    self._resources.callback(run, manager.__aexit__(None, None, None))
+                else:
+                    parts.resources[opener] = self._resources.enter_context(manager)
+            except Exception as error:
+                name = getattr(opener, "__name__", opener)
+                raise WorkerError(f"resource {name} could not be opened: {describe(error)}") from error

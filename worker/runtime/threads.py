@@ -1,0 +1,102 @@
+"""Where user code runs: a pool of threads for `def`, and one event loop for `async def`."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Runners:
+    """Daemon threads, started as needed: a step that never returns must not keep the process from exiting."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._queue: SimpleQueue[tuple[Callable[[Any], None], Any] | None] = SimpleQueue()
+        self._spare: list[None] = []  # one item for each thread that has nothing to do
+        self._threads: list[threading.Thread] = []
+        self._on_error = on_error
+
+    def submit(self, function: Callable[[T], None], argument: T) -> None:
+        try:
+            self._spare.pop()
+        except IndexError:
+            thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._queue.put((function, argument))
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join(0.05)
+
+    def _serve(self) -> None:
+        while work := self._queue.get():
+            try:
+                contextvars.Context().run(work[0], work[1])  # What one job binds must not show in the next.
+            except BaseException as error:
+                self._on_error(error)
+            del work
+            self._spare.append(None)
+
+
+class Loop:
+    """An event loop in a thread of its own, started on first use."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._serve, name="stepworker-loop", daemon=True)
+        self._pending: deque[Coroutine[Any, Any, None]] = deque()
+        self._woken = False
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread.start()
+            return self._loop
+
+    def submit(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._pending.append(coroutine)
+        if not self._woken:  # Waking the loop is a system call, so a batch shares one.
+            self._woken = True
+            self.loop.call_soon_threadsafe(self._start_pending, context=contextvars.Context())
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
+
+    def close(self) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join(1)
+
+    def _start_pending(self) -> None:
+        self._woken = False
+        while self._pending:
+            task = asyncio.create_task(self._pending.popleft())
+            self._tasks.add(task)
+            task.add_done_callback(self._done)
+
+    def _done(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)
+
+    def _serve(self) -> None:
+        assert self._loop is not None
+        while True:
+            # asyncio lets these two escape from a task that a step started. Whoever awaits that task gets them too.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+                break
+        self._loop.close()

@@ -1,0 +1,62 @@
+"""Stepworker: multi-step jobs as explicit state machines on PostgreSQL.
+
+What is named here is public, and so are `worker.testing`, `worker.web.create_app` and `worker.otel`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from worker.errors import (
+    DatabaseError,
+    DatabaseUnavailable,
+    Interrupted,
+    InvalidInput,
+    InvalidWorkflow,
+    KeyConflict,
+    NotFound,
+    Refused,
+    ReplayRefused,
+    SchemaError,
+    SignalRefused,
+    WaitTimeout,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from worker.client import Client
+    from worker.client.asynchronous import AsyncClient
+    from worker.client.models import Event, Job
+    from worker.rules.replay import Repeat, ReplayPlan
+    from worker.runtime.worker import Worker
+    from worker.store.migrate import schema_sql
+    from worker.workflow.context import Context, Hook, Notice
+    from worker.workflow.declare import Workflow
+    from worker.workflow.steps import END, Child, ChildResult, Fail, Goto, Limit, NotDone, Retry
+
+# Imported on first use, so that `worker --help` does not wait for the database driver.
+_HOMES = {
+    "worker.client": ("Client",),
+    "worker.client.asynchronous": ("AsyncClient",),
+    "worker.client.models": ("Event", "Job"),
+    "worker.rules.replay": ("Repeat", "ReplayPlan"),
+    "worker.runtime.worker": ("Worker",),
+    "worker.store.migrate": ("schema_sql",),
+    "worker.workflow.context": ("Context", "Hook", "Notice"),
+    "worker.workflow.declare": ("Workflow",),
+    "worker.workflow.steps": ("END", "Child", "ChildResult", "Fail", "Goto", "Limit", "NotDone", "Retry"),
+}
+
+__all__ = [
+    "END", "AsyncClient", "Child", "ChildResult", "Client", "Context", "DatabaseError", "DatabaseUnavailable", "Event",
+    "Fail", "Goto", "Hook", "Interrupted", "InvalidInput", "InvalidWorkflow", "Job", "KeyConflict", "Limit", "NotDone",
+    "NotFound", "Notice", "Refused", "Repeat", "ReplayPlan", "ReplayRefused", "Retry", "SchemaError", "SignalRefused",
+    "WaitTimeout", "Worker", "WorkerError", "Workflow", "schema_sql",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(home), name))
+        raise AttributeError(f"module 'worker' has no attribute {name!r}")

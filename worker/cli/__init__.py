@@ -1,0 +1,83 @@
+"""The `worker` command. Each subcommand's module is imported only when it is used."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from worker.errors import WorkerError
+
+# name: (module, one line for `worker --help`)
+_COMMANDS = {
+    "Start": {
+        "demo": ("demo", "Watch a crash, a resume and a replay on a private database."),
+        "db": ("db", "Start, stop or query the local database."),
+        "migrate": ("migrate", "Install or update the schema."),
+        "run": ("run", "Run the workflows of an app."),
+        "enqueue": ("enqueue", "Add a job, or one for each row of a file."),
+    },
+    "Look": {
+        "status": ("status", "Count jobs, and list workers, pauses and what needs a person."),
+        "jobs": ("jobs", "List jobs."),
+        "show": ("show", "Show a job's attempts, and what each changed."),
+        "graph": ("graph", "Print a workflow's graph as Mermaid or DOT."),
+        "schedules": ("schedules", "List schedules and their next runs."),
+        "ui": ("ui", "Serve the web console."),
+    },
+    "Steer": {
+        "signal": ("signal", "Answer a wait."),
+        "resolve": ("resolve", "Say whether a step in doubt took effect."),
+        "replay": ("replay", "Resume a job, or restart it from an earlier step."),
+        "cancel": ("cancel", "Cancel a job, or all that match a filter."),
+        "pause": ("pause", "Stop attempts from starting: the kill switch."),
+        "resume": ("pause", "Lift a pause."),
+        "limits": ("limits", "List rate and concurrency limits, or override one."),
+    },
+    "Operate": {
+        "check": ("check", "Before a deploy: would this code strand unfinished jobs?"),
+        "doctor": ("doctor", "Find trouble in the database, and name the remedy."),
+        "audit": ("audit", "Verify, seal or export the log."),
+        "erase": ("retention", "Remove one subject's data."),
+        "prune": ("retention", "Remove old finished jobs."),
+        "sql": ("sql", "Print SQL for roles, or for a workflow's typed view."),
+    },
+}
+_MODULES = {name: module for group in _COMMANDS.values() for name, (module, _) in group.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"worker.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(9), line) for name, (_, line) in group.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except WorkerError as error:
+            from worker.cli.output import plain
+
+            click.echo(f"error: {plain(str(error), lines=True)}", err=True)
+            ctx.exit(1)
+        except ImportError as error:
+            if "pq wrapper" not in str(error):
+                raise
+            click.echo(
+                "error: psycopg found no libpq; install it, or the extra: pip install 'psycopg[binary]'", err=True
+            )
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="stepworker", message="stepworker %(version)s")
+def main() -> None:
+    """Multi-step jobs as explicit state machines on PostgreSQL."""

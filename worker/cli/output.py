@@ -1,0 +1,102 @@
+"""Printing. Keys, states and errors are users' text, so they never reach the terminal as control codes."""
+
+import dataclasses
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+import click
+
+T = TypeVar("T")
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOURS = {
+    "succeeded": "green",
+    "failed": "red",
+    "lost": "red",
+    "in_doubt": "magenta",
+    "interrupted": "yellow",
+    "cancelled": "yellow",
+    "running": "cyan",
+    "waiting": "blue",
+}
+
+
+def plain(value: object, *, lines: bool = False) -> str:
+    text = "" if value is None else str(value)
+    return _CONTROL.sub(lambda found: found[0] if lines and found[0] == "\n" else ascii(found[0])[1:-1], text)
+
+
+def clip(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def coloured(word: str) -> str:
+    return click.style(word, fg=_COLOURS.get(word.strip()))
+
+
+def when(moment: datetime | None) -> str:
+    """In the local zone, with its offset."""
+    return moment.astimezone().isoformat(" ", "seconds") if moment else ""
+
+
+def span(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.3g}s" if seconds >= 1 else f"{max(seconds, 0) * 1000:.0f}ms"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    click.secho("  ".join(map(str.ljust, header, widths)).rstrip(), bold=True)
+    for row in cells:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        click.echo("  ".join(coloured(c) if h == "STATUS" else c for c, h in zip(padded, header, strict=True)).rstrip())
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, default=_encode))
+
+
+def progress(items: Iterable[T], noun: str, *, total: int | None = None) -> Iterator[T]:
+    """Report on standard error how far a long loop is: in place on a terminal, else a line every few seconds."""
+    terminal = sys.stderr.isatty()
+    interval = 0.2 if terminal else 2
+    due, shown = time.monotonic() + interval, False
+    try:
+        for done, item in enumerate(items, 1):
+            yield item
+            if time.monotonic() > due:
+                due, shown = time.monotonic() + interval, True
+                line = f"{done:,}{f' of {total:,}' if total else ''} {noun}"
+                click.echo(f"\r{line}" if terminal else line, nl=not terminal, err=True)
+    finally:
+        if terminal and shown:
+            click.echo("\r\x1b[K", nl=False, err=True)
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Go on only after a yes, typed or given as --yes."""
+    try:
+        agreed = yes or click.confirm(question, err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        click.echo("\nNothing was changed. Pass --yes to go ahead without being asked.", err=True)
+        raise click.exceptions.Exit(1)
+
+
+def _encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.isoformat() if isinstance(value, datetime) else str(value)

@@ -1,0 +1,15 @@
+"""`Client`, put together from one class for each kind of operation. `AsyncClient` runs the same code."""
+
+from worker.client.controls import Controls
+from worker.client.enqueueing import Enqueueing
+from worker.client.reading import Reading
+from worker.client.replaying import Replaying
+from worker.client.steering import Steering
+
+
+class Client(Enqueueing, Reading, Steering, Replaying, Controls):
+    """Enqueues, reads and steers jobs. Safe to share between threads; connections are opened on first use.
+
+    With no URL it uses WORKER_DATABASE_URL, then DATABASE_URL, then the local database of `worker db start`.
+    A job is given as its id, as a `Job`, or as "WORKFLOW/KEY".
+    """

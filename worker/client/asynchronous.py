@@ -1,0 +1,70 @@
+"""`AsyncClient`: each of `Client`'s methods, run in a thread so that the event loop stays free."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import psycopg
+
+from worker.client import Client
+from worker.client.base import JobRef
+from worker.client.models import Job
+from worker.store.session import LoopSession
+from worker.workflow.context import Hook
+from worker.workflow.values import Duration
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _awaitable(
+    method: Callable[Concatenate[Client, P], R],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, R]]:
+    @functools.wraps(method)
+    async def call(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if isinstance(connection := kwargs.get("connection"), psycopg.AsyncConnection):
+            kwargs["connection"] = LoopSession(connection, self._client._address.schema, asyncio.get_running_loop())
+        return await asyncio.to_thread(method, self._client, *args, **kwargs)
+
+    return call
+
+
+class AsyncClient:
+    """`Client` for asyncio. `connection` takes a psycopg AsyncConnection."""
+
+    def __init__(
+        self, database_url: str | None = None, *, schema: str | None = None, hooks: Iterable[Hook] = ()
+    ) -> None:
+        self._client = Client(database_url, schema=schema, hooks=hooks)
+
+    migrate = _awaitable(Client.migrate)
+    close = _awaitable(Client.close)
+    enqueue = _awaitable(Client.enqueue)
+    enqueue_many = _awaitable(Client.enqueue_many)
+    get = _awaitable(Client.get)
+    events = _awaitable(Client.events)
+    jobs = _awaitable(Client.jobs)
+    cancel = _awaitable(Client.cancel)
+    signal = _awaitable(Client.signal)
+    resolve = _awaitable(Client.resolve)
+    plan_replay = _awaitable(Client.plan_replay)
+    replay = _awaitable(Client.replay)
+    pause = _awaitable(Client.pause)
+    resume = _awaitable(Client.resume)
+    pauses = _awaitable(Client.pauses)
+    limits = _awaitable(Client.limits)
+    override_limit = _awaitable(Client.override_limit)
+
+    async def wait(self, job: JobRef, *, timeout: Duration | None = 30) -> Job:  # noqa: ASYNC109
+        """Return the job once it has finished or is in doubt. Holds no thread while it sleeps."""
+        looks = self._client._watch(job, timeout)
+        while not isinstance(found := await asyncio.to_thread(next, looks), Job):  # noqa: ASYNC110
+            await asyncio.sleep(found)
+        return found
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self.close()

@@ -1,0 +1,118 @@
+"""What every client operation needs: a session on a checked schema, and a way to name jobs and workflows."""
+
+import getpass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from worker.client.models import Job
+from worker.errors import InvalidInput, NotFound
+from worker.rules.records import Row
+from worker.store import jobs, migrate
+from worker.store.database import Address, Pool
+from worker.store.session import Session
+from worker.workflow.context import Hook
+from worker.workflow.declare import Workflow
+from worker.workflow.graph import Graph
+from worker.workflow.values import hint, text
+
+JobRef = int | str | Job
+WorkflowRef = Workflow[Any] | str
+
+_PATIENCE_SECONDS = 60
+
+
+class Base:
+    def __init__(
+        self, database_url: str | None = None, *, schema: str | None = None, hooks: Iterable[Hook] = ()
+    ) -> None:
+        self._address = Address(database_url, schema)
+        self._pool = Pool(self._address)
+        self._hooks = tuple(hooks)
+        self._checked = False
+        self._introduced: set[tuple[str, int]] = set()
+
+    def migrate(self) -> list[str]:
+        """Install or update the schema, and name the migrations that this call applied."""
+        with self._pool.session() as session:
+            session.connection.patience = None
+            return [each.name for each in migrate.migrate(session)]
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _session(self, *, patience: float | None = _PATIENCE_SECONDS) -> Iterator[Session]:
+        with self._pool.session() as session:
+            session.connection.patience = patience
+            self._check(session)
+            yield session
+
+    def _check(self, session: Session) -> None:
+        if not self._checked:
+            migrate.require(session)
+            self._checked = True
+
+
+def job_id(session: Session, job: JobRef) -> int:
+    if isinstance(job, Job):
+        return job.id
+    if isinstance(job, str) and "/" in job:
+        workflow, _, key = text(job, "a job's name", longest=1201).partition("/")
+        if (found := session.value("job_id_by_key", workflow=workflow, key=key)) is None:
+            raise NotFound(f"workflow {workflow!r} has no job with the key {key!r}")
+        return int(found)
+    if isinstance(job, bool) or not (isinstance(job, int | str) and str(job).isascii() and str(job).isdigit()):
+        raise InvalidInput(f"a job is named by its id or by WORKFLOW/KEY, not by {job!r}")
+    if len(str(job)) > 18:
+        raise no_job(job)
+    return int(job)
+
+
+def no_job(id: object) -> NotFound:
+    return NotFound(f"there is no job {id}")
+
+
+def get(session: Session, id: int) -> Job:
+    if not (found := session.one("jobs_get", ids=[id])):
+        raise no_job(id)
+    return Job(*found)
+
+
+def lock(session: Session, job: JobRef) -> Row:
+    id = job_id(session, job)
+    if not (found := jobs.lock(session, [id])):
+        raise no_job(id)
+    return found[0]
+
+
+def graph_of(session: Session, workflow: str, version: int | None = None) -> Graph:
+    if graph := jobs.graph(session, text(workflow, "a workflow's name", longest=200), version):
+        return graph
+    if workflow in (known := workflow_names(session)):
+        raise NotFound(f"no worker has published a version of {workflow!r} that can run version {version}")
+    raise NotFound(f"no worker has published a workflow named {workflow!r}; {hint(workflow, known)}")
+
+
+def workflow_names(session: Session) -> list[str]:
+    return [name for (name,) in session.all("workflow_names")]
+
+
+def name_of(workflow: WorkflowRef) -> str:
+    return workflow.name if isinstance(workflow, Workflow) else text(workflow, "a workflow's name", longest=200)
+
+
+def signature(actor: str | None, reason: str | None = None) -> tuple[str | None, str | None]:
+    """Who did it and why, checked. The actor defaults to the login name."""
+    if actor is None:
+        try:
+            actor = getpass.getuser()
+        except (OSError, KeyError):  # A container's user may have no name. The database role is logged anyway.
+            actor = "unknown"
+    return text(actor, "actor", longest=200), text(reason, "reason", longest=4000) if reason else None

@@ -1,0 +1,208 @@
+"""Adding jobs."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+from itertools import count, repeat
+from typing import Any, Literal
+
+import msgspec
+import psycopg
+from msgspec import Raw
+
+from worker.client.base import Base, WorkflowRef, name_of, signature, workflow_names
+from worker.client.models import Job
+from worker.errors import InvalidInput, KeyConflict, NotFound, Refused
+from worker.store import jobs
+from worker.store.session import Session
+from worker.workflow import shapes
+from worker.workflow.declare import Workflow, definition_of
+from worker.workflow.state import to_json
+from worker.workflow.values import Duration, moment, seconds, text, whole
+
+OnConflict = Literal["error", "existing"]
+
+_CHUNK_JOBS = 1000
+_CHUNK_BYTES = 4 * 1024 * 1024
+_decode = msgspec.json.Decoder().decode
+
+
+class Enqueueing(Base):
+    def enqueue(
+        self,
+        workflow: WorkflowRef,
+        state: Any,
+        *,
+        key: str | None = None,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        priority: int = 0,
+        on_conflict: OnConflict = "error",
+        connection: Any = None,
+        actor: str | None = None,
+    ) -> Job:
+        """Add a job. If its key is taken, return the first job, with `created` false.
+
+        That raises KeyConflict if the first job began with another state, unless `on_conflict` is "existing".
+        With `connection`, a psycopg connection, the job is part of that connection's transaction.
+        """
+        with self._intake(workflow, delay, at, priority, on_conflict, connection, actor) as intake:
+            return intake.insert([intake.item(state, key)])[0]
+
+    def enqueue_many(
+        self,
+        workflow: WorkflowRef,
+        states: Iterable[Any],
+        *,
+        keys: Iterable[str | None] | None = None,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        priority: int = 0,
+        on_conflict: OnConflict = "error",
+        connection: Any = None,
+        actor: str | None = None,
+    ) -> list[Job]:
+        """Add a job for each state, all or none."""
+        if isinstance(keys, str) or isinstance(states, dict | str):
+            raise InvalidInput("states and keys must each be a list, with one item for each job")
+        if keys is not None:
+            keys, states = list(keys), list(states)
+            if len(keys) != len(states):
+                raise InvalidInput(f"there are {len(states)} states but {len(keys)} keys")
+        entries = zip((f"states[{n}]" for n in count()), states, keys or repeat(None), strict=False)
+        with self._intake(workflow, delay, at, priority, on_conflict, connection, actor) as intake:
+            return list(intake.stream(entries))
+
+    @contextmanager
+    def _intake(
+        self,
+        workflow: WorkflowRef,
+        delay: Duration | None,
+        at: datetime | None,
+        priority: int,
+        on_conflict: OnConflict,
+        connection: Any,
+        actor: str | None,
+    ) -> Iterator["Intake"]:
+        if delay is not None and at is not None:
+            raise InvalidInput("give delay or at, not both")
+        if on_conflict not in ("error", "existing"):
+            raise InvalidInput(f"on_conflict is 'error' or 'existing', not {on_conflict!r}")
+        options = {
+            "delay": None if delay is None else seconds(delay, "delay"),
+            "at": None if at is None else moment(at, "at"),
+            "priority": whole(priority, "priority", least=-(2**31)),
+            "actor": signature(actor)[0],
+            "trace": None,
+        }
+        flow = definition_of(workflow) if isinstance(workflow, Workflow) else None
+        with ExitStack() as stack:
+            for hook in (*self._hooks, *(flow.hooks if flow else ())):
+                if trace := stack.enter_context(hook.enqueue(name_of(workflow))):
+                    options["trace"] = text(trace, "what a hook's enqueue yields")
+            session = stack.enter_context(self._session() if connection is None else self._borrow(connection))
+            # Not in the caller's transaction, where the new row would hold up every other producer.
+            if flow and connection is None and (flow.name, flow.version) not in self._introduced:
+                session.all("workflow_introduce", name=flow.name, version=flow.version, graph=jobs.as_json(flow.graph))
+                self._introduced.add((flow.name, flow.version))
+            yield Intake(session, workflow, on_conflict, options)
+
+    def _borrow(self, connection: Any) -> "nullcontext[Session]":
+        if not isinstance(connection, psycopg.Connection | Session):
+            raise InvalidInput(
+                f"connection must be a psycopg connection (async for AsyncClient), not {type(connection).__name__}; "
+                "in SQLAlchemy that is session.connection().connection.driver_connection"
+            )
+        session = connection if isinstance(connection, Session) else Session(connection, self._address.schema)
+        self._check(session)
+        return nullcontext(session)
+
+
+class Intake:
+    """Checks states for one workflow, by its code if that is at hand and else by its published schema."""
+
+    def __init__(
+        self, session: Session, workflow: WorkflowRef, on_conflict: OnConflict, options: dict[str, Any]
+    ) -> None:
+        self._session, self._name, self._on_conflict, self._options = session, name_of(workflow), on_conflict, options
+        self._flow = definition_of(workflow) if isinstance(workflow, Workflow) else None
+        self.graph = self._flow.graph if self._flow else jobs.graph(session, self._name)
+        # A producer may be deployed before its worker, so an unknown name is refused only if it looks like a slip.
+        if self.graph is None and (close := get_close_matches(self._name, workflow_names(session), 1, 0.85)):
+            raise NotFound(f"no worker has published a workflow named {self._name!r}; did you mean {close[0]!r}?")
+
+    def item(self, state: Any, key: str | None, *, fits_schema: bool = False) -> jobs.Item:
+        key = None if key is None else text(key, "a key")
+        if flow := self._flow:
+            state, data = flow.codec.accept(state)
+            return jobs.Item(Raw(data), key, flow.subject_of(state))
+        data = to_json(state, what := f"the state of {self._name!r}")
+        if not data.startswith(b"{"):
+            raise InvalidInput(f"{what} must be a JSON object, not {type(state).__name__}")
+        if self.graph and not fits_schema and (problem := shapes.problem(self.graph.schema, _decode(data))):
+            raise InvalidInput(f"{what} is invalid: {problem}")
+        return jobs.Item(Raw(data), key)
+
+    def stream(self, entries: Iterable[tuple[str, Any, str | None]], *, fits_schema: bool = False) -> Iterator[Job]:
+        """Insert (place, state, key) in one transaction, a chunk at a time."""
+        chunk, size = [], 0
+        with self._session.transaction():
+            for place, state, key in entries:
+                try:
+                    chunk.append(item := self.item(state, key, fits_schema=fits_schema))
+                except InvalidInput as error:
+                    raise InvalidInput(f"{place}: {error}") from None
+                size += len(item.state)
+                if len(chunk) >= _CHUNK_JOBS or size > _CHUNK_BYTES:
+                    yield from self.insert(chunk)
+                    chunk, size = [], 0
+            if chunk:
+                yield from self.insert(chunk)
+
+    def insert(self, items: list[jobs.Item]) -> list[Job]:
+        name, options = self._name, self._options
+        version, start = (self.graph.version, self.graph.start) if self.graph else (0, None)
+        ids, now = jobs.insert(self._session, name, version, start, items, **options)
+        later = (options["at"] or now + timedelta(seconds=options["delay"] or 0)) > now
+        taken = [item.key for id, item in zip(ids, items, strict=True) if id is None]
+        firsts = (
+            {found[0]: found[1:] for found in self._session.all("jobs_by_key", workflow=name, keys=taken)}
+            if taken
+            else {}
+        )
+        # fmt: off
+        return [
+            Job(id, name, item.key, "scheduled" if later else "queued", start, 1, 0, None, item.subject, version,
+                options["priority"], now, now, None, None, None, False, _decode(item.state), True)
+            if id else self._existing(item, firsts.get(item.key))
+            for id, item in zip(ids, items, strict=True)
+        ]
+        # fmt: on
+
+    def _existing(self, item: jobs.Item, found: tuple[Any, ...] | None) -> Job:
+        if found is None:
+            raise Refused(f"the job with the key {item.key!r} was pruned just now; try again")
+        first, job = found[0], Job(*found[1:])
+        if (
+            self._on_conflict == "error"
+            and first is not None
+            and (fields := self._differences(first, _decode(item.state)))
+        ):
+            raise KeyConflict(
+                f"job {job.id} has the key {item.key!r} and was enqueued with another state (it differs in "
+                f"{', '.join(fields)}); use another key, or on_conflict='existing' to accept that job"
+            )
+        return job
+
+    def _differences(self, first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+        """One state may spell out the defaults that the other leaves to its type."""
+        if first == second:
+            return []
+        if self._flow:
+            with suppress(InvalidInput):  # One of an older shape is compared as it stands.
+                first = _decode(self._flow.codec.accept(first)[1])
+        declared = shapes.fields(self.graph.schema).values() if self.graph else ()
+        defaults = {field.name: field.default for field in declared if not field.required}
+        first, second = defaults | first, defaults | second
+        return sorted(name for name in first | second if first.get(name, ...) != second.get(name, ...))

@@ -1,0 +1,137 @@
+"""Replay and fork: gathers the records that the guard needs, under lock, and writes what it allows."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec import Raw
+
+from worker.client.base import Base, JobRef, get, graph_of, job_id, no_job, signature
+from worker.client.models import Job
+from worker.errors import ReplayRefused
+from worker.rules import history
+from worker.rules.records import Event, Note, Row, Status
+from worker.rules.replay import Records, Replay, ReplayPlan
+from worker.rules.resolution import edited
+from worker.store import jobs
+from worker.store.session import Session
+
+
+class Replaying(Base):
+    def plan_replay(
+        self,
+        job: JobRef,
+        *,
+        from_step: str | None = None,
+        redo: Collection[str] = (),
+        keep: Collection[str] = (),
+        set: dict[str, Any] | None = None,
+        fork: bool = False,
+    ) -> ReplayPlan:
+        """What `replay` would do with these arguments. It only reads, and missing consent is no error here."""
+        with self._session() as session:
+            return _plan(session, _records(session, job, lock=False), from_step, redo, keep, set, fork)[1]
+
+    def replay(
+        self,
+        job: JobRef,
+        *,
+        from_step: str | None = None,
+        redo: Collection[str] = (),
+        keep: Collection[str] = (),
+        set: dict[str, Any] | None = None,
+        fork: bool = False,
+        if_status: Status | None = None,
+        actor: str | None = None,
+        reason: str | None = None,
+    ) -> Job:
+        """Restart a job at a step on its path, or where it stopped, with the state that the step had.
+
+        Raises ReplayRefused until each effect or answer that could be repeated is named under `redo` or `keep`.
+        `set` changes top-level fields first. With `fork`, a new, linked job is returned and this one stays as it is.
+        """
+        actor, reason = signature(actor, reason)
+        with self._session() as session, session.transaction():
+            records = _records(session, job, lock=True)
+            row = target = records.job
+            if if_status not in (None, row.status):
+                raise ReplayRefused(f"job {row.id} is no longer {if_status}: it is {row.status}")
+            replay, plan = _plan(session, records, from_step, redo, keep, set, fork)
+            if plan.refusal:
+                raise ReplayRefused(plan.refusal)
+            if fork:
+                target = _fork(session, row, replay, actor)
+                jobs.note(session, row, Note(row, Event("forked", actor, detail={"fork": target.id, "reason": reason})))
+            jobs.apply(session, target, replay.move(target, plan, actor, reason))
+            result = get(session, target.id)
+            result.created = fork
+            return result
+
+
+def _plan(
+    session: Session,
+    records: Records,
+    from_step: str | None,
+    redo: Collection[str],
+    keep: Collection[str],
+    changes: dict[str, Any] | None,
+    fork: bool,
+) -> tuple[Replay, ReplayPlan]:
+    replay = Replay(records, from_step, redo, keep, fork=fork)
+    graph = jobs.graph(session, records.job.workflow, replay.version, exact=True) or records.graph
+    return replay, replay.plan(edited(replay.state, changes, graph.schema))
+
+
+def _records(session: Session, job: JobRef, *, lock: bool) -> Records:
+    id = job_id(session, job)
+    if not (line := jobs.read(session, [id])):
+        raise no_job(id)
+    while (above := _parent_of(session, line[-1])) is not None:
+        line.append(above)
+    # From the top down, and each family's first job before the rest, so that no fork can be added meanwhile.
+    families = []
+    for row in reversed(line):
+        origin = row.origin_id or row.id
+        if lock:
+            session.all("jobs_lock", ids=[origin, row.id])
+        ids = [each for (each,) in session.all("job_family", origin=origin)]
+        if lock:
+            session.all("jobs_lock", ids=ids)
+        families.append((ids, jobs.entries(session, ids)))
+    for child, (_, log) in zip(reversed(line[:-1]), families, strict=False):
+        if history.left_behind(_first(session, child), log):
+            raise ReplayRefused(f"job {child.id} was left behind by a replay of its parent, which starts new children")
+    ids, log = families[-1]
+    family = {row.id: row for row in jobs.read(session, ids)}
+    if id not in family:
+        raise no_job(id)
+    row = family.pop(id)
+    below = {(top, seq): history.Descendants(*counts) for top, seq, *counts in session.all("job_descendants", ids=ids)}
+    return Records(
+        row,
+        graph_of(session, row.workflow, row.version),
+        list(family.values()),
+        log,
+        below,
+        lambda entry: session.one("event_states", id=entry.job_id, seq=entry.seq),
+    )
+
+
+def _first(session: Session, job: Row) -> Row:
+    """The job that a fork descends from, whose parent counts as the fork's too."""
+    return next(iter(jobs.read(session, [job.origin_id])), job) if job.origin_id else job
+
+
+def _parent_of(session: Session, job: Row) -> Row | None:
+    parent = _first(session, job).parent_id
+    return next(iter(jobs.read(session, [parent])), None) if parent else None
+
+
+def _fork(session: Session, job: Row, replay: Replay, actor: str | None) -> Row:
+    item = jobs.Item(Raw(jobs.as_json(replay.state)), subject=job.subject)
+    origin = job.origin_id or job.id
+    (id,), _ = jobs.insert(
+        session, job.workflow, replay.version, replay.step, [item], actor=actor, priority=job.priority, origin=origin
+    )
+    assert id is not None
+    session.all("subjects_copy", id=job.id, fork=id)
+    return jobs.read(session, [id])[0]

@@ -1,0 +1,63 @@
+"""What a step changed: the differences between two JSON values."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Change:
+    """`old` is None for what was added and `new` for what was removed. `path[0]` is the top-level field."""
+
+    path: Path
+    kind: Literal["added", "removed", "changed"]
+    old: Any
+    new: Any
+
+    @property
+    def label(self) -> str:
+        """The path as people write it: `claims[2].code`."""
+        parts = (
+            f".{part}" if isinstance(part, str) and part.isidentifier() else f"[{json.dumps(part, ensure_ascii=False)}]"
+            for part in self.path
+        )
+        return "".join(parts).removeprefix(".")
+
+
+def changes(old: Any, new: Any) -> list[Change]:
+    """The smallest parts that differ. A list's untouched items are left out, even if they have moved up or down."""
+    return list(_changes(old, new, ()))
+
+
+def _changes(old: Any, new: Any, path: Path) -> Iterator[Change]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            if name not in new:
+                yield Change((*path, name), "removed", old[name], None)
+            elif name not in old:
+                yield Change((*path, name), "added", None, new[name])
+            else:
+                yield from _changes(old[name], new[name], (*path, name))
+    elif isinstance(old, list) and isinstance(new, list):
+        yield from _list_changes(old, new, path)
+    elif old != new or isinstance(old, bool) != isinstance(new, bool):  # To Python, True is 1.
+        yield Change(path, "changed", old, new)
+
+
+def _list_changes(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
+    shorter = min(len(old), len(new))
+    head = next((n for n in range(shorter) if not _same(old[n], new[n])), shorter)
+    tail = next((n for n in range(shorter - head) if not _same(old[-1 - n], new[-1 - n])), shorter - head)
+    for n in range(head, shorter - tail):
+        yield from _changes(old[n], new[n], (*path, n))
+    for n in range(shorter - tail, len(old) - tail):
+        yield Change((*path, n), "removed", old[n], None)
+    for n in range(shorter - tail, len(new) - tail):
+        yield Change((*path, n), "added", None, new[n])
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old == new and next(_changes(old, new, ()), None) is None

@@ -1,0 +1,47 @@
+-- name: roles_grant
+-- ROLE_ stands for the prefix. Block comments are printed with the statements.
+do $$
+declare
+    name text;
+begin
+    foreach name in array array['ROLE_worker', 'ROLE_producer', 'ROLE_operator', 'ROLE_auditor'] loop
+        if to_regrole(name) is null then
+            execute format('create role %I nologin', name);
+        end if;
+    end loop;
+end $$;
+
+/* Start from nothing, so that these roles end up with exactly what follows. */
+revoke all on schema SCHEMA_NAME from ROLE_worker, ROLE_producer, ROLE_operator, ROLE_auditor;
+revoke all on all tables in schema SCHEMA_NAME from ROLE_worker, ROLE_producer, ROLE_operator, ROLE_auditor;
+revoke all on all functions in schema SCHEMA_NAME from ROLE_worker, ROLE_producer, ROLE_operator, ROLE_auditor;
+grant usage on schema SCHEMA_NAME to ROLE_worker, ROLE_producer, ROLE_operator, ROLE_auditor;
+
+/* A producer adds jobs through functions and reads where they stand. It writes no table and reads no log. */
+grant select on worker.migrations, worker.workflows, worker.current_workflows, worker.jobs, worker.job_subjects
+    to ROLE_producer, ROLE_worker;
+grant execute on function worker.enqueue, worker.insert_jobs, worker.jobs_by_key, worker.introduce_workflow
+    to ROLE_producer, ROLE_worker, ROLE_operator;
+
+/* Workers and operators move jobs and append to their logs. Neither can change what identifies a job. */
+grant update (
+    status, step_id, visit, attempt, error, subject, version, updated_at, finished_at, state, run_at, deadline, lane,
+    step_number, visits, failures, losses, idempotency_key, memory, token, worker, code_version, started_at, once,
+    settle, doubt, stopped_at, limit_name, limit_key, unreported, seq, hash
+) on worker.jobs to ROLE_worker, ROLE_operator;
+grant insert on worker.job_events, worker.job_subjects to ROLE_worker, ROLE_operator;
+grant execute on function worker.event_digest, worker.event_hash, worker.notify, worker.pauses_in_force
+    to ROLE_worker, ROLE_operator;
+
+/* A worker publishes what its code declares. It reads pauses and overrides, and can change neither. */
+grant select on worker.job_events, worker.pauses, worker.paused_steps, worker.limits, worker.limits_in_force,
+    worker.running_attempts, worker.unfinished to ROLE_worker;
+grant insert, update (graph, published_at) on worker.workflows to ROLE_worker;
+grant insert (name, rate, per, concurrency), update (rate, per, concurrency) on worker.limits to ROLE_worker;
+grant select, insert, update, delete on worker.workers, worker.permits, worker.schedules to ROLE_worker;
+
+/* Operators and auditors read everything. Each function below writes its own line in the operators' log. */
+grant select on all tables in schema SCHEMA_NAME to ROLE_operator, ROLE_auditor;
+grant execute on function worker.log_reveal, worker.seal to ROLE_operator, ROLE_auditor;
+grant execute on function worker.pause, worker.resume, worker.override_limit, worker.erase, worker.prune
+    to ROLE_operator;

@@ -1,0 +1,6 @@
+-- name: demo_other_worker
+select name from worker.workers where serves ? %(workflow)s and ended_at is null and expires_at > now();
+
+-- The demo prints this for its reader to run.
+-- name: demo_log
+select seq, kind, step_id, attempt, actor, started_at from worker.job_events where job_id = %(id)s order by seq;

@@ -8,7 +8,7 @@ import msgspec
 from worker.client.base import Base, JobRef, get, graph_of, lock, signature
 from worker.client.models import Job
 from worker.errors import InvalidInput, NotFound, Refused, SignalRefused
-from worker.rules import outcomes, resolution, signals
+from worker.rules import outcomes, path, resolution, signals
 from worker.rules.records import FINISHED, Event, Move, Note, Result, Row
 from worker.store import jobs
 from worker.store.session import Session
@@ -86,7 +86,8 @@ class Steering(Base):
                 return resolution.not_done(row, names, force, actor, reason)
             state, target = msgspec.json.decode(row.state), None
             if late := resolution.late_result(row, jobs.entries(session, [row.id])):
-                state, target = session.one("event_states", id=row.id, seq=late.seq)[1], late.next_step
+                state = path.with_changes(state, *session.one("event_states", id=row.id, seq=late.seq))
+                target = late.next_step
             schema = (jobs.graph(session, row.workflow, row.version, exact=True) or graph).schema
             return resolution.done(row, graph, resolution.edited(state, set, schema), to or target, actor, reason)
 

@@ -44,7 +44,7 @@ def _prepare(job: Row, flow: Definition[Any], children: Mapping[str, int]) -> Mo
         if step.settle is None:
             return path.stop(job, f"step {job.step_id!r} is in doubt and no longer has a reconciler")
         return Move(replace(job, settle=max(job.settle or 0, step.settle)), start=True)
-    if past.late:
+    if past.late and not past.kept:
         why = f"attempt {past.late.attempt} returned after it had been given up"
         event = Event("stopped", job.worker, error=why)
         return doubted(replace(job, error=why, settle=step.settle), past.late, event, stopped=True)

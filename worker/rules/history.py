@@ -77,9 +77,12 @@ def signals(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def effects(
-    entries: Sequence[Entry], graph: Graph, descendants: Mapping[tuple[int, int], Descendants]
+    job: Row, entries: Sequence[Entry], graph: Graph, descendants: Mapping[tuple[int, int], Descendants]
 ) -> dict[str, dict[int, Effect]]:
-    """By step and visit, on any path that the job or its forks ever took."""
+    """By step and visit, on any path that the job or its forks ever took.
+
+    The job's own record comes before a relative's, which may be about other data.
+    """
     attempts: dict[tuple[int, str, int, int], Entry] = {}
     for entry in entries:
         which = (entry.job_id, graph.current(entry.step_id), entry.visit, entry.attempt)
@@ -88,6 +91,7 @@ def effects(
         elif entry.outcome == "done" or (entry.outcome == "unknown" and which not in attempts):
             attempts[which] = entry
     used = {tuple(e.detail["signal"]) for e in entries if "signal" in e.detail}
+    own = {tuple(e.detail.get("signal", ())) for e in entries if e.job_id == job.id}
     found: list[tuple[Repeatable, Entry]] = [("once", entry) for entry in attempts.values()]
     found += [("wait", e) for e in signals(entries) if not e.detail.get("early") or (e.job_id, e.seq) in used]
     for entry in entries:
@@ -96,7 +100,8 @@ def effects(
             if below.with_effects or below.unfinished or below.children < brood.count:  # Pruned ones may have had some.
                 found.append(("children", entry))
     by_step: dict[str, dict[int, Effect]] = {}
-    for kind, entry in sorted(found, key=lambda pair: pair[1].finished_at):
+    found.sort(key=lambda pair: (pair[1].job_id == job.id or (pair[1].job_id, pair[1].seq) in own, pair[1].finished_at))
+    for kind, entry in found:
         visits = by_step.setdefault(graph.current(entry.step_id), {})
         earlier = visits[entry.visit].result if entry.visit in visits else None
         visits[entry.visit] = Effect(kind, entry, entry if kind == "wait" or entry.next_step else earlier)

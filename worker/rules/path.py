@@ -117,10 +117,13 @@ def reuse(job: Row, graph: Graph, kept: Kept, before: dict[str, Any], after: dic
     target = graph.current(kept.next_step)
     if target != END and target not in graph.nodes:
         return stop(job, f"the kept result of {job.step_id!r} leads to {target!r}, which is no longer a step")
-    state = {
-        name: value for name, value in msgspec.json.decode(job.state).items() if name in after or name not in before
-    }
-    state |= {name: value for name, value in after.items() if name not in before or before[name] != value}
+    state = with_changes(msgspec.json.decode(job.state), before, after)
     detail = {"from_job": kept.job_id, "from_seq": kept.seq}
     event = Event("kept", job.worker, "done" if kept.outcome else None, target, detail=detail, with_input=True)
     return leave(job, graph, event, msgspec.json.encode(state), brood=kept.children)
+
+
+def with_changes(state: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """`state`, with the top-level fields that were set or removed between `before` and `after`."""
+    remaining = {name: value for name, value in state.items() if name in after or name not in before}
+    return remaining | {name: value for name, value in after.items() if name not in before or before[name] != value}

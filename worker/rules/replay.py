@@ -76,7 +76,7 @@ class Replay:
         self._records, self._fork = records, fork
         job, graph = self._job, self._graph = records.job, records.graph
         _check_idle(records)
-        self._effects = history.effects(records.entries, graph, records.descendants)
+        self._effects = history.effects(job, records.entries, graph, records.descendants)
         self._redo, self._keep = self._steps(redo), self._steps(keep)
         if both := self._redo & self._keep:
             raise ReplayRefused(f"{min(both)!r} is named under both redo and keep")
@@ -129,6 +129,7 @@ class Replay:
             idempotency_key=past.key or target.idempotency_key,
             failures=0,
             losses=0,
+            subject=target.subject if plan.state == self.state else None,  # A worker then asks the code again.
             **dict.fromkeys(("error", "once", "settle", "deadline", "limit_name", "limit_key")),
         )
         detail = {

@@ -26,9 +26,8 @@ def check_open(job: Row) -> None:
 
 def late_result(job: Row, entries: Iterable[Entry]) -> Entry | None:
     """The latest event with a result that the doubted step returned after it had been given up."""
-    found = [
-        e for e in entries if e.kind == "late" and e.outcome == "done" and e.idempotency_key == job.idempotency_key
-    ]
+    attempt = ("late", "done", job.idempotency_key, job.version)
+    found = [e for e in entries if (e.kind, e.outcome, e.idempotency_key, e.version) == attempt]
     return found[-1] if found else None
 
 
@@ -44,7 +43,8 @@ def done(
     event = Event("resolved", actor, "done", target, detail={"reason": why}, with_input=True)
     if job.status == "cancelled":
         return Note(job, event, msgspec.json.encode(state), settles_doubt=True)
-    return path.leave(job, graph, event, msgspec.json.encode(state))
+    # The new state may be about another subject, so a worker asks the code again.
+    return path.leave(replace(job, subject=None) if target != END else job, graph, event, msgspec.json.encode(state))
 
 
 def not_done(job: Row, names: tuple[str, ...], force: bool, actor: str | None, why: str | None) -> Move | Note:

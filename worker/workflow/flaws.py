@@ -15,7 +15,9 @@ from worker.workflow.values import text_flaw
 MAX_DEPTH = 100
 
 _JSON_LEAVES = (str, int, float, bool, type(None))
+_PLAIN = frozenset(_JSON_LEAVES)
 _TEXT_LIKE = (date, time, timedelta, Decimal, UUID, Enum, bytes, bytearray)
+_PYDANTIC_WRITES = ("pydantic", "pathlib", "ipaddress")
 _UNKNOWN: Any = object()
 
 
@@ -24,7 +26,26 @@ def find(value: Any, again: Any = _UNKNOWN) -> str | None:
     return _find(value, again, "", ())
 
 
-def stray_attribute(value: Any) -> str | None:
+def misshapen(value: Any) -> bool:
+    """Whether a value without cycles is too deep or has a stray attribute. Far quicker than `find`."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner: list[Any] = []
+        for each in level:
+            if type(each) is list:
+                inner += each
+            elif type(each) is dict:
+                inner += each.values()
+            elif _stray_attribute(each):
+                return True
+            else:
+                inner += (_members(each) or {}).values()
+        if not (level := [each for each in inner if type(each) not in _PLAIN]):
+            return False
+    return any(_members(each) is not None for each in level)
+
+
+def _stray_attribute(value: Any) -> str | None:
     """A misspelt assignment to a dataclass would otherwise vanish without a word."""
     declared = getattr(value, "__dataclass_fields__", None)
     if declared is None or not hasattr(value, "__dict__") or value.__dict__.keys() <= declared.keys():
@@ -56,14 +77,15 @@ def _find(value: Any, again: Any, path: str, within: tuple[int, ...]) -> str | N
 
 
 def _members(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, _JSON_LEAVES):
-        return None
+    if (declared := getattr(type(value), "__dataclass_fields__", None)) is not None:
+        # Most dataclasses hold exactly their fields, and this is on the path of every step.
+        if getattr(value, "__dict__", {}).keys() == declared.keys():
+            return vars(value)
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return value
     if isinstance(value, list | tuple | set | frozenset):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
     return dict(value) if hasattr(type(value), "model_fields") else None
@@ -74,12 +96,14 @@ def _container_flaw(value: Any, again: Any) -> str | None:
         for name in value:
             if isinstance(name, str) and (flaw := text_flaw(name)):
                 return f"has a key that {flaw}"
-            if isinstance(again, dict) and not isinstance(name, str) and name not in again:
+            if isinstance(again, dict) and name not in again:
+                if isinstance(name, str):
+                    return f"has no field {name!r}"
                 return f"has a key of type {type(name).__name__}, which would come back as a string"
         return None
     if type(again) in (dict, list) and not isinstance(value, list | tuple):
         return _changes_type(value, again)
-    return stray_attribute(value)
+    return _stray_attribute(value)
 
 
 def _leaf_flaw(value: Any, again: Any) -> str | None:
@@ -94,9 +118,6 @@ def _leaf_flaw(value: Any, again: Any) -> str | None:
     if value != again and type(again) in _JSON_LEAVES and type(again) is not type(value):
         return _changes_type(value, again)
     return None
-
-
-_PYDANTIC_WRITES = ("pydantic", "pathlib", "ipaddress")
 
 
 def _changes_type(value: Any, again: Any) -> str:

@@ -1,9 +1,12 @@
 """The `worker` command. Each subcommand's module is imported only when it is used."""
 
+import re
+from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from worker.errors import WorkerError
 
@@ -60,13 +63,30 @@ class _Commands(click.Group):
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(9), line) for name, (_, line) in group.items()])
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """From the table: click's own would import every command for its line of help."""
+        lines = {name: line for group in _COMMANDS.values() for name, (_, line) in group.items()}
+        names = [CompletionItem(name, help=line) for name, line in lines.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not ctx.resilient_parsing and (close := get_close_matches(args[0], _MODULES, 1)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {close[0]!r}?")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if (safe := _without_passwords(error.format_message())) == error.format_message():
+                raise
+            raise click.UsageError(safe, error.ctx) from None
         except WorkerError as error:
             from worker.cli.output import plain
 
-            click.echo(f"error: {plain(str(error), lines=True)}", err=True)
+            click.echo(f"error: {plain(_without_passwords(str(error)), lines=True)}", err=True)
             ctx.exit(1)
         except ImportError as error:
             if "pq wrapper" not in str(error):
@@ -75,6 +95,11 @@ class _Commands(click.Group):
                 "error: psycopg found no libpq; install it, or the extra: pip install 'psycopg[binary]'", err=True
             )
             ctx.exit(1)
+
+
+def _without_passwords(message: str) -> str:
+    """A URL that was typed in the wrong place is quoted back, as any wrong argument is."""
+    return re.sub(r"(/[^\s/:@]*:)\S+@", r"\1***@", message)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

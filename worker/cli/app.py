@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,6 +40,12 @@ def load(app: str | None, only: tuple[str, ...] = ()) -> dict[str, Workflow[Any]
     for flow in chosen.values():
         flow.check()
     return chosen
+
+
+def load_quietly(app: str | None, only: tuple[str, ...] = ()) -> dict[str, Workflow[Any]]:
+    """For commands whose output is data, which a print in the application must not get into."""
+    with redirect_stdout(sys.stderr):
+        return load(app, only)
 
 
 def _import(target: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from worker.client import Client
+from worker.store.connection import parameters
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,3 +90,13 @@ def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
     if not any(param.name == "app" for param in getattr(command, "__click_params__", ())):
         run = click.option("--app", hidden=True, expose_value=False)(run)
     return address_options(run)
+
+
+def suggest(*words: object) -> str:
+    """A command to paste into a shell. It names the database and the schema if this command had to."""
+    given = click.get_current_context().params
+    if schema := given.get("schema"):
+        words += ("--schema", schema)
+    if url := given.get("database_url"):
+        words += ("--database-url", "URL" if any("password" in name for name in parameters(url)) else url)
+    return shlex.join(["worker", *map(str, words)])

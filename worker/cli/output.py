@@ -64,6 +64,23 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         click.echo("  ".join(coloured(c) if h == "STATUS" else c for c, h in zip(padded, header, strict=True)).rstrip())
 
 
+def note(text: str) -> None:
+    """A remark for the person, kept out of what a script reads."""
+    click.echo(plain(text, lines=True), err=True)
+
+
+def say(text: str = "") -> None:
+    click.echo(plain(text))
+
+
+def heading(text: str) -> None:
+    click.secho(f"\n{plain(text)}", bold=True)
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=_encode))
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from worker.errors import InvalidInput
-from worker.importing.cells import from_json
+from worker.importing.cells import from_json, storable
 from worker.importing.csv_rows import csv_rows
-from worker.importing.json_rows import json_items, json_lines
+from worker.importing.json_rows import json_items, json_lines, parse
 from worker.importing.source import CHUNK, Options, at, lines
 from worker.workflow import shapes
 
-__all__ = ["Options", "Row", "read_rows"]
+__all__ = ["Options", "Row", "read_rows", "read_state", "read_value"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,18 @@ def read_rows(stream: BinaryIO, schema: shapes.Schema, options: Options) -> Iter
     finally:
         if not stream.closed:
             text.detach()  # The stream is the caller's to close.
+
+
+def read_state(text: str, schema: shapes.Schema, options: Options) -> dict[str, Any]:
+    """One JSON object, read as an item of a JSON file is. It is not checked against the schema."""
+    with at("the state"):
+        return from_json(parse(text), shapes.fields(schema), options)
+
+
+def read_value(text: str, what: str) -> Any:
+    """Any JSON value that PostgreSQL can store as it was written."""
+    with at(what):
+        return storable(parse(text), "", 0)
 
 
 def _states(text: io.TextIOWrapper, fields: dict[str, shapes.Field], options: Options) -> Iterator[tuple[str, Any]]:

@@ -49,7 +49,7 @@ def from_cell(text: str, field: Field, options: Options) -> Any:
     if field.format in ("date", "date-time", "time"):
         return _when(text, field.format, options)
     if field.type in ("array", "object") or (field.type == "any" and problem(field.schema, text)):
-        return _plain(parse(text), field.name, 1)
+        return storable(parse(text), field.name, 1)
     if re.fullmatch(r"\d[.,]\d+E\+\d\d", text):
         raise InvalidInput("a spreadsheet has rounded this to the form 1.2E+15; save the column as text")
     return text
@@ -59,7 +59,7 @@ def from_json(value: Any, fields: dict[str, Field], options: Options) -> dict[st
     """JSON has types of its own, so only what it cannot express is converted: dates, times and decimals."""
     if not isinstance(value, dict):
         raise InvalidInput("expected a JSON object")
-    state: dict[str, Any] = _plain(value, "", 0)
+    state: dict[str, Any] = storable(value, "", 0)
     for name, item in value.items():
         form = fields[name].format if name in fields else None
         if form == "decimal" and type(item) in (int, Decimal):
@@ -73,21 +73,23 @@ def from_json(value: Any, fields: dict[str, Field], options: Options) -> dict[st
     return state
 
 
-def _plain(value: Any, name: str, depth: int) -> Any:
+def storable(value: Any, name: str, depth: int) -> Any:
     """Refuse what JSONB cannot hold, naming the top-level field."""
     reason = None
     if depth > 100:
         reason = "nested more than 100 levels deep"
     elif isinstance(value, dict):
-        return {_plain(key, name or key, depth): _plain(item, name or key, depth + 1) for key, item in value.items()}
+        return {
+            storable(key, name or key, depth): storable(item, name or key, depth + 1) for key, item in value.items()
+        }
     elif isinstance(value, list):
-        return [_plain(item, name, depth + 1) for item in value]
+        return [storable(item, name, depth + 1) for item in value]
     elif isinstance(value, str):
         reason = text_problem(value)
     elif isinstance(value, Decimal) and not math.isfinite(value := float(value)):
         reason = "found NaN or Infinity, which cannot be stored"
     if reason:
-        raise InvalidInput(f"field {name!r}: {reason}")
+        raise InvalidInput(f"field {name!r}: {reason}" if name else reason)
     return value
 
 

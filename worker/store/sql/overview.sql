@@ -46,3 +46,8 @@ select id, reason, since, until from worker.unfinished where id = any(%(ids)s::b
 -- name: overview_relatives
 select j.id, j.workflow, j.status::text, j.parent_id is not distinct from %(id)s::bigint
 from worker.jobs j where j.parent_id = %(id)s::bigint or j.origin_id = %(id)s::bigint order by j.id;
+
+-- name: overview_step_names
+select distinct jsonb_array_elements_text(s.step -> 'names')
+from worker.workflows w cross join jsonb_array_elements(w.graph -> 'steps') as s (step)
+where coalesce(w.name = %(workflow)s::text, true) order by 1;

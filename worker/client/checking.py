@@ -1,0 +1,132 @@
+"""Would new code strand the jobs that are in the database? Private: it is no part of `Client`."""
+
+import re
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from worker.errors import InvalidInput
+from worker.rules import path
+from worker.rules.records import Row
+from worker.workflow import diff, shapes
+from worker.workflow.declare import Definition
+from worker.workflow.state import Codec, to_json
+
+_EXAMPLES = 5
+
+
+@dataclass
+class Finding:
+    workflow: str
+    problem: str
+    jobs: int = 0
+    examples: list[int] = field(default_factory=list)
+
+
+def findings(jobs: Iterable[Row], flow: Definition[Any]) -> list[Finding]:
+    """Each problem with the number of jobs that have it, the commonest first."""
+    found: dict[str, Finding] = {}
+    for job in jobs:
+        for problem in dict.fromkeys(
+            [*_step_problems(job, flow), *_held_problems(job, flow), *_state_problems(job, flow)]
+        ):
+            finding = found.setdefault(problem, Finding(flow.name, problem))
+            finding.jobs += 1
+            if finding.jobs <= _EXAMPLES:
+                finding.examples.append(job.id)
+    return sorted(found.values(), key=lambda finding: -finding.jobs)
+
+
+def _step_problems(job: Row, flow: Definition[Any]) -> Iterator[str]:
+    if job.step_id is None:
+        return
+    node = flow.graph.nodes.get(job.step_id)
+    if node is None:
+        yield f"step {job.step_id!r} is gone; keep it, or give its successor formerly={job.step_id!r}"
+    elif job.status == "waiting" and node.wait is None and not path.awaits_children(job):
+        yield f"step {job.step_id!r} is no longer a wait, so no signal can reach the jobs that wait there"
+    elif job.doubt and job.status != "in_doubt" and node.settle is None:
+        yield f"step {job.step_id!r} has lost its reconciler while it is in doubt"
+
+
+def _held_problems(job: Row, flow: Definition[Any]) -> Iterator[str]:
+    """Signals and kept results that the job has yet to use. Each is stored under all of its step's names."""
+    graph = flow.graph
+    ahead = [
+        (graph.current(name), past)
+        for name, visits in job.memory.visits.items()
+        for visit, past in visits.items()
+        if visit > job.visits.get(name, 0)
+    ]
+    for name, past in ahead:
+        payload = flow.steps[name].payload if name in flow.steps else None
+        if past.signal and payload:
+            for why in _misfits(payload, past.signal.payload, unseen=False):
+                yield f"a held signal for {name!r} no longer loads: {why}"
+        elif past.signal and not any(other.signal == past.signal and step in flow.steps for step, other in ahead):
+            yield f"a signal is held for {name!r}, which is gone"
+        if past.kept and past.kept.version not in (flow.version, *flow.upgrades):
+            yield f"a kept result of {name!r} is of version {past.kept.version}, which has no upgrade"
+
+
+def _state_problems(job: Row, flow: Definition[Any]) -> Iterator[str]:
+    state = msgspec.json.decode(job.state)
+    if job.version > flow.version:
+        yield f"version {job.version} is newer than this code, which is version {flow.version}"
+        return
+    if job.version not in (0, flow.version):
+        if job.version not in flow.upgrades:
+            yield f"version {job.version} has no upgrade; add @flow.upgrade({job.version})"
+            return
+        try:
+            state = msgspec.json.decode(to_json(flow.upgrade(state, job.version), "the upgraded state"))
+        except Exception as error:
+            yield f"the upgrade from version {job.version} raises {_raised(error)}"
+            return
+    yield from (f"the state does not fit: {why}" for why in _misfits(flow.codec, state, unseen=True))
+
+
+def _misfits(codec: Codec[Any], value: Any, *, unseen: bool) -> Iterator[str]:
+    stored = msgspec.json.encode(value).decode()
+    try:
+        loaded = codec.load(stored)
+        seen = msgspec.json.decode(codec.dump(loaded)) if unseen and codec.has_unknown_fields(stored, loaded) else value
+    except Exception as error:
+        yield from list(_by_field(codec.schema, value, unseen)) or [_raised(error)]
+        return
+    for change in [] if seen is value else diff.changes(value, seen):
+        if change.kind == "removed" and isinstance(change.path[-1], str):
+            yield _unseen(change.label)
+
+
+def _by_field(schema: shapes.Schema, value: Any, unseen: bool) -> Iterator[str]:
+    """A decoder stops at the first bad field, and may quote its value."""
+    fields = shapes.fields(schema)
+    if not fields or not isinstance(value, dict):
+        yield from filter(None, [shapes.problem(schema, value)])
+        return
+    for name, each in fields.items():
+        if name not in value and each.required:
+            yield f"it lacks the required field {name!r}"
+        elif name in value and (why := shapes.problem(each.schema, value[name])):
+            yield _any_index(f"field {name!r}: {why}")
+    yield from (_unseen(name) for name in value if unseen and name not in fields)
+
+
+def _unseen(label: str) -> str:
+    return _any_index(f"the new type would not see the stored field {label!r}")
+
+
+def _any_index(text: str) -> str:
+    return re.sub(r"\[\d+\]", "[*]", text)
+
+
+def _raised(error: Exception) -> str:
+    """The text of the user's own exception may quote a state, and this report ends up in a build's log."""
+    if isinstance(error, InvalidInput):
+        return _any_index(str(error))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} ({frame.filename}, line {frame.lineno})"

@@ -1,0 +1,75 @@
+"""Jobs chosen by a filter, for commands that act on many. Private: it is no part of `Client`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import datetime
+
+from worker.client.base import Base, signature, workflow_names
+from worker.client.reading import filters
+from worker.client.steering import cancel_all
+from worker.errors import NotFound
+from worker.rules.records import FINISHED, Row, Status
+from worker.store import jobs
+from worker.workflow.values import hint
+
+_CHUNK = 200
+
+
+@dataclass(frozen=True)
+class Filter:
+    workflow: str | None = None
+    status: Status | None = None
+    step: str | None = None
+    since: datetime | float | None = None
+
+
+def matching(client: Base, wanted: Filter, *, unfinished: bool = False) -> list[int]:
+    with client._session() as session, session.transaction():
+        return [
+            id for id, _ in session.all("jobs_matching", **filters(session, **asdict(wanted), unfinished=unfinished))
+        ]
+
+
+def check_names(client: Base, wanted: Filter) -> None:
+    """For a filter that matched nothing: a misspelt name must not pass for good news."""
+    with client._session() as session:
+        workflows = workflow_names(session)
+        steps = [name for (name,) in session.all("overview_step_names", workflow=wanted.workflow)]
+    if workflows and wanted.workflow and wanted.workflow not in workflows:
+        raise NotFound(
+            f"no worker has published a workflow named {wanted.workflow!r}; {hint(wanted.workflow, workflows)}"
+        )
+    if steps and wanted.step and wanted.step not in steps:
+        raise NotFound(f"no worker has published a step named {wanted.step!r}; {hint(wanted.step, steps)}")
+
+
+def rows(client: Base, ids: list[int]) -> Iterator[Row]:
+    """The jobs as they are now, a few at a time, with no transaction held open."""
+    for chunk in _chunks(ids):
+        with client._session() as session:
+            found = jobs.read(session, chunk)
+        yield from found
+
+
+def cancel(
+    client: Base, ids: list[int], wanted: Filter, actor: str | None, reason: str | None
+) -> Iterator[tuple[int, str | None]]:
+    """Cancel those that still match. Yields each id, with the reason if the job was left alone."""
+    actor, reason = signature(actor, reason)
+    for chunk in _chunks(ids):
+        with client._session() as session, session.transaction():
+            spared = {row.id: _moved_on(row, wanted) for row in jobs.lock(session, chunk)}
+            cancel_all(session, [id for id, why in spared.items() if why is None], actor, reason)
+        yield from ((id, spared.get(id, "it has been pruned")) for id in chunk)
+
+
+def _moved_on(job: Row, wanted: Filter) -> str | None:
+    if job.status == "cancelled":  # with its parent, for instance
+        return None
+    if job.status in FINISHED or wanted.status not in (None, job.status) or wanted.step not in (None, job.step_id):
+        return f"it has moved on since it was counted, and is {job.status} at {job.step_id}"
+    return None
+
+
+def _chunks(ids: list[int]) -> Iterator[list[int]]:
+    return (ids[start : start + _CHUNK] for start in range(0, len(ids), _CHUNK))

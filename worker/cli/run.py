@@ -1,23 +1,33 @@
 """`worker run`."""
 
-import logging
-import os
-import signal
-import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
+import structlog
 
-from worker.cli import app as apps
 from worker.cli.logs import configure_logging
 from worker.cli.options import DURATION, address_options, app_option
-from worker.runtime.worker import Worker
+from worker.cli.process import Process, Settings
+from worker.cli.sources import Sources
+from worker.cli.supervisor import Supervisor
+from worker.runtime.health import Health, probes, serving
+from worker.runtime.tally import Tally
+from worker.store.database import Address
 
 
 @click.command()
 @app_option
 @address_options
-@click.option("--concurrency", type=click.IntRange(1, 100_000), default=16, show_default=True, help="Jobs at a time.")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 100_000),
+    default=16,
+    show_default=True,
+    help="Jobs at a time in each process.",
+)
+@click.option("--processes", type=click.IntRange(1, 256), help="Run this many workers, and replace any that dies.")
 @click.option(
     "--lease", type=DURATION, default="30s", show_default=True, help="How long before a dead worker's jobs are rescued."
 )
@@ -26,32 +36,59 @@ from worker.runtime.worker import Worker
 )
 @click.option("--workflow", "workflows", multiple=True, metavar="NAME", help="Serve only this one. Repeatable.")
 @click.option("--until-idle", is_flag=True, help="Exit once no job is running anywhere or due within ten seconds.")
+@click.option("--reload", is_flag=True, help="For development: start again when a Python file changes.")
+@click.option("--health-port", type=click.IntRange(0, 65535), help="Serve /livez and /readyz. 0 picks a free port.")
+@click.option("--health-host", metavar="ADDRESS", help="The address of that port. Default: 127.0.0.1.")
+@click.option("--metrics", is_flag=True, help="Serve Prometheus's /metrics on the health port too.")
+@click.option("--otel", is_flag=True, help="Make an OpenTelemetry span for each attempt.")
 @click.option(
     "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"]),
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
     envvar="WORKER_LOG_LEVEL",
-    help="debug adds a line for each step.",
+    help="debug adds a line for each step. Default: WORKER_LOG_LEVEL, or info.",
 )
 @click.option(
     "--log-error-text/--no-log-error-text",
-    default=None,
+    default=True,
+    envvar="WORKER_LOG_ERROR_TEXT",
     help="Log exception texts, which may quote patient data. Default: WORKER_LOG_ERROR_TEXT, or yes.",
 )
-def run(app: str | None, workflows: tuple[str, ...], until_idle: bool, log_level: str, **settings: Any) -> None:
+def run(processes: int | None, reload: bool, health_port: int | None, health_host: str | None, **given: Any) -> None:
     """Run the workflows of an app. SIGTERM or Ctrl-C lets running steps end; a second one does not."""
-    configure_logging(log_level)
-    worker = Worker(apps.load(app, workflows).values(), **settings)
-    worker._exits_after_run = True
+    settings, tally = Settings(**given), Tally()
+    if not settings.app:
+        raise click.UsageError("name the application with --app, or set WORKER_APP")
+    if health_port is None and (settings.metrics or health_host):
+        raise click.UsageError("--metrics and --health-host need --health-port")
+    if reload and settings.until_idle:
+        raise click.UsageError("give --reload or --until-idle, not both")
+    configure_logging(settings.log_level, error_text=settings.log_error_text)
+    if processes or reload:
+        sources = Sources(settings.app) if reload else None
+        supervisor = Supervisor(settings, tally, processes=processes or 1, sources=sources)
+        with _endpoints(health_host, health_port, supervisor.health, settings, tally):
+            supervisor.run()
+    else:
+        process = Process(settings, tally)
+        with _endpoints(health_host, health_port, process.health, settings, tally):
+            process.load()
+            process.run(count_signals=True)
+            process.end_strays(0)
 
-    def stop(number: int, frame: object) -> None:
-        worker.stop(grace=None if worker._stop_at is None else 0)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
-    worker.run(until_idle=until_idle)
-    if worker._shift and worker._shift.parts.hand.strays:
-        # The database now says that these steps have stopped, so they must, before any exit handler takes its time.
-        logging.shutdown()
-        sys.stdout.flush()
-        os._exit(0)
+@contextmanager
+def _endpoints(
+    host: str | None, port: int | None, health: Callable[[], Health], settings: Settings, tally: Tally
+) -> Iterator[None]:
+    if port is None:
+        yield
+        return
+    host, pages = host or "127.0.0.1", probes(health)
+    if settings.metrics:
+        from worker.runtime.metrics import Metrics
+
+        pages["/metrics"] = Metrics(Address(settings.database_url, settings.schema), tally).page
+    with serving(host, port, pages) as bound:
+        structlog.get_logger().info("health_listening", host=host, port=bound)
+        yield

@@ -1,0 +1,93 @@
+"""Checks of Stepworker's schema, of the role in use, and of jobs that cannot go on by themselves."""
+
+import shlex
+from collections.abc import Iterator
+
+from worker.client.diagnosis.finding import Examination, Finding
+from worker.store.statements import quoted
+
+_WORKER_NEEDS = {
+    "select": "migrations jobs job_events workflows current_workflows workers pauses paused_steps limits "
+    "limits_in_force permits schedules",
+    "insert": "job_events job_subjects workflows workers limits permits schedules",
+    "update": "jobs workflows workers limits permits schedules",
+    "delete": "workers permits schedules",
+    "execute": "insert_jobs event_digest event_hash notify pauses_in_force",
+}
+
+
+def privileges(exam: Examination) -> Iterator[Finding]:
+    session = exam.session
+    role, owns, edits_log = session.one("doctor_role", schema=session.schema)
+    if owns:
+        yield Finding(
+            "warning",
+            f"role {role} owns the schema or is a superuser, so it could switch off the log's guard",
+            "keep it for migrations, and give workers and people the roles of `worker sql roles`",
+        )
+        return
+    if edits_log:
+        yield Finding(
+            "problem",
+            f"role {role} may change or delete rows of the log",
+            f"revoke update, delete, truncate on {quoted(session.schema)}.job_events from whichever role has them",
+        )
+    kinds, names = zip(*((kind, name) for kind, names in _WORKER_NEEDS.items() for name in names.split()), strict=True)
+    found = session.all("doctor_lacking", schema=session.schema, privileges=list(kinds), names=list(names))
+    lacking = [text for (text,) in found]
+    if "insert on workers" in lacking and "update on workers" in lacking:
+        yield Finding("warning", f"role {role} cannot run workers", "if it should, grant it the worker role")
+    elif lacking:
+        remedy = "run what `worker sql roles` prints, as the schema's owner"
+        yield Finding("problem", f"role {role} is a worker's, but lacks {', '.join(lacking)}", remedy)
+
+
+def guard(exam: Examination) -> Iterator[Finding]:
+    for name, enabled in exam.session.all("doctor_unguarded", schema=exam.session.schema):
+        table = f"{quoted(exam.session.schema)}.{name}"
+        how = {None: "missing", "D": "disabled"}.get(enabled, "not enabled for every session")
+        mend = f"alter table {table} enable always trigger append_only;"
+        yield Finding(
+            "problem",
+            f"the append-only trigger of {table} is {how}",
+            f"{mend if enabled else 'create it as in schema.sql,'} then run `worker audit verify`",
+        )
+
+
+def service(exam: Examination) -> Iterator[Finding]:
+    for workflow, step, count, first in exam.session.all("doctor_unserved"):
+        yield Finding(
+            "problem",
+            f"no live worker serves {workflow}{f' at step {step}' if step else ''}: {_jobs(count)}, from job {first}",
+            "start a worker; if one is running, `worker check --app APP` says what its code lacks",
+        )
+
+
+def doubts(exam: Examination) -> Iterator[Finding]:
+    count, ids = exam.session.one("doctor_doubted")
+    if count:
+        yield Finding(
+            "problem",
+            f"{_jobs(count)} in doubt: {', '.join(map(str, ids))}{', ...' * (count > len(ids))}",
+            f"read `worker show {ids[0]}`, ask the outside system, then `worker resolve {ids[0]} --done` or --not-done",
+        )
+
+
+def pauses(exam: Examination) -> Iterator[Finding]:
+    for workflow, step, since, actor, _ in exam.session.all("pauses_list"):
+        scope = [name for name in (workflow, step) if name]
+        yield Finding(
+            "warning",
+            f"{actor} paused {' '.join(scope) or 'everything'} at {since.isoformat(' ', 'seconds')}",
+            f"when it is safe: {shlex.join(['worker', 'resume', *scope])}",
+        )
+
+
+def schedules(exam: Examination) -> Iterator[Finding]:
+    for workflow, name in exam.session.all("doctor_schedules"):
+        remedy = "`worker schedules` shows the error; mend the schedule's function and deploy"
+        yield Finding("problem", f"schedule {name} of {workflow} fails, and enqueues nothing", remedy)
+
+
+def _jobs(count: int) -> str:
+    return f"{count:,} job{'s' * (count != 1)}"

@@ -1,0 +1,80 @@
+"""Prometheus metrics. Labels hold only the names of workflows and steps, never anything of a job's own."""
+
+import threading
+from collections.abc import Iterator
+from itertools import accumulate
+
+from worker.errors import DatabaseError, WorkerError
+from worker.runtime.tally import BUCKETS, Tally
+from worker.store.database import Address, Link
+
+try:
+    from prometheus_client import generate_latest
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+    from prometheus_client.utils import floatToGoString
+except ImportError:
+    raise WorkerError("metrics need the extra: pip install 'stepworker[metrics]'") from None
+
+# Counting stops here, so that a scrape costs the same however long the backlog grows.
+_MOST = 100_000
+_STATUSES = ("queued", "scheduled", "running", "waiting", "in_doubt")
+_COUNTERS = {
+    "attempts": ("stepworker_attempts", "Attempts recorded here, by how they ended.", ["workflow", "step", "kind"]),
+    "doubts": ("stepworker_doubts", "Attempts of once steps whose effect was unknown.", ["workflow", "step"]),
+    "jobs": ("stepworker_jobs_ended", "Jobs that succeeded, failed or stopped in doubt here.", ["workflow", "status"]),
+    "exits": ("stepworker_process_exits", "Worker processes that ended unasked.", []),
+}
+
+
+class Metrics:
+    def __init__(self, address: Address, tally: Tally) -> None:
+        self._tally = tally
+        self._link = Link(address, patience=5)
+        self._link_lock = threading.Lock()
+
+    def page(self) -> tuple[int, str]:
+        return 200, generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._counted()
+        try:
+            with self._link_lock:
+                gauges = self._gauges()
+        except DatabaseError:
+            gauges = []  # No figure is better than a stale one.
+        yield GaugeMetricFamily("stepworker_database_up", "Whether this scrape could read the database.", bool(gauges))
+        yield from gauges
+
+    def _counted(self) -> Iterator[Metric]:
+        counts = self._tally.read()
+        counters = {what: CounterMetricFamily(name, text, labels=by) for what, (name, text, by) in _COUNTERS.items()}
+        durations = HistogramMetricFamily(
+            "stepworker_step_duration_seconds", "From an attempt's start to its record.", labels=["workflow", "step"]
+        )
+        for (what, *labels), count in counts.items():
+            if what in counters:
+                counters[what].add_metric(labels, count)
+            elif what == "seconds":
+                within = accumulate(counts.get(("bucket", *labels, index), 0) for index in range(len(BUCKETS)))
+                durations.add_metric(labels, list(zip(map(floatToGoString, BUCKETS), within, strict=True)), count)
+        yield from (*counters.values(), durations)
+
+    def _gauges(self) -> list[Metric]:
+        with self._link.session() as session:
+            found = {(name, status): count for name, status, count in session.all("metrics_depth", most=_MOST)}
+            ages = dict(session.all("metrics_oldest"))
+            published, workers, pauses = session.one("metrics_fleet")
+        depth = GaugeMetricFamily("stepworker_jobs", f"Unfinished jobs, up to {_MOST}.", labels=["workflow", "status"])
+        oldest = GaugeMetricFamily(
+            "stepworker_oldest_runnable_job_age_seconds", "How long a job has awaited a worker.", labels=["workflow"]
+        )
+        for name in sorted({*published, *(name for name, _ in found)}):
+            oldest.add_metric([name], ages.get(name, 0))
+            for status in _STATUSES:
+                depth.add_metric([name, status], found.get((name, status), 0))
+        return [
+            depth,
+            oldest,
+            GaugeMetricFamily("stepworker_workers", "Workers whose lease is current.", workers),
+            GaugeMetricFamily("stepworker_pauses", "Pauses in force.", pauses),
+        ]

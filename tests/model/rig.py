@@ -1,0 +1,216 @@
+"""Workers without threads: the real statements and rules, called one at a time, with each outcome told to the model."""
+
+import json
+from dataclasses import dataclass
+from itertools import count
+
+from model.flow import DEFINITION, GRAPH, HOUR, ONCE, flow
+from model.promises import Epoch, JobModel, promise
+from worker import END
+from worker.rules import arrival, outcomes, path
+from worker.rules.records import Move, Result, Row
+from worker.runtime.catalogue import Catalogue
+from worker.store import jobs
+
+CATALOGUE = Catalogue([flow])
+KINDS = {"returned": "succeeded", "interrupted": "interrupted"}
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A job as one worker holds it."""
+
+    model: JobModel
+    began: Row
+    job: Row
+    epoch: Epoch
+    found: bool  # what the portal tells a reconciler, which asks as it begins
+    result: Result | None = None
+    request: str = "unsent"  # then "under way", "overdue", "landed" or "dropped"
+    running: bool = True  # the code, as far as anyone can know
+
+    @property
+    def place(self):
+        return self.began.step_id, self.began.visit
+
+    @property
+    def calls_portal(self):
+        return bool(self.began.started_at and not self.began.doubt and self.began.step_id in ONCE)
+
+
+class Rig:
+    def __init__(self, session, reached):
+        self.session, self.reached = session, reached
+        self.models, self.rows = {}, {}
+        self.held, self.strays, self.requests = [], [], []
+        self.paused = set()
+        self.serial = count(1)
+        self.sql("delete from worker.jobs; delete from worker.workers; delete from worker.pauses")
+        CATALOGUE.publish(session)
+        self.workers = [self._register(), self._register()]
+
+    def sql(self, text, **parameters):
+        return self.session.execute(text, parameters or None)
+
+    def claim(self, worker):
+        self.session.all("upkeep_tick")
+        alone = outcomes.LOSSES_TO_RUN_ALONE
+        for row in jobs.rows(
+            self.session.all("jobs_claim", lanes=CATALOGUE.lanes, count=2, worker=worker, alone=alone)
+        ):
+            self._take(row)
+
+    def commit(self, ticket):
+        """Write what the worker has decided, deciding again if something was logged meanwhile."""
+        for _ in range(2):
+            move = self._decide(ticket)
+            if after := self._write(move, ticket):
+                self.held.remove(ticket)
+                self._committed(ticket, move, after)
+                return move
+            (ticket.job,) = jobs.read(self.session, [ticket.job.id])
+            self.reached["decided again"] += 1
+        return promise(False, "a worker that has the job can record its result", ticket)
+
+    def write_in_vain(self, ticket, move=None):
+        before = self.snapshot()
+        self._write(move or self._decide(ticket), ticket)
+        promise(self.snapshot() == before, "a stale or repeated write records nothing", ticket.began)
+
+    def write_late(self, ticket):
+        began, result = ticket.began, ticket.result
+        with self.session.transaction():
+            (job,) = jobs.lock(self.session, [began.id])
+            note, urgent = outcomes.late(job, began, result, (began.step_id,))
+            jobs.note(self.session, job, note)
+            for noted in jobs.read(self.session, [job.id]) if urgent else ():
+                jobs.apply(self.session, noted, Move(outcomes.requeued(noted)))
+        if result.ending == "returned" and began.step_id in ONCE:
+            ticket.model.barred.add(began.idempotency_key)
+            ticket.model.has_result(ticket.place, json.loads(result.state)[began.step_id], result.target)
+            self.reached["late success"] += 1
+
+    def land(self, ticket):
+        """The request reaches the portal."""
+        overdue = ticket.request == "overdue"
+        ticket.model.took_effect(ticket.place, ticket.began.idempotency_key, ticket.epoch, overdue=overdue)
+        ticket.request = "landed"
+        self.reached["effect again" if ticket.place[0] in ticket.epoch.redo else "effect"] += 1
+
+    def give_up(self, ticket, kind):
+        """The database has ended the attempt behind the back of its code."""
+        self.held.remove(ticket)
+        self.strays.append(ticket)
+        ticket.model.attempt_ended(kind)
+
+    def crash(self, worker):
+        """The worker may be frozen rather than dead, so what it held lives on among the strays."""
+        self.session.all("worker_end", name=worker)
+        with self.session.transaction():
+            lost = jobs.rows(self.session.all("jobs_lost", workflows=CATALOGUE.names))
+            jobs.move(self.session, [outcomes.rescue(row) for row in lost])
+        self.session.all("doubts_orphaned")
+        for ticket in [each for each in self.held if each.began.worker == worker]:
+            self.give_up(ticket, "lost")
+        for ticket in self.strays:
+            if ticket.began.worker == worker:
+                ticket.running = False
+        self.workers[self.workers.index(worker)] = self._register()
+
+    def pass_time(self):
+        """Two hours, more than any settle time or back-off, for the jobs that nobody holds."""
+        self.sql(
+            "update worker.jobs set stopped_at = stopped_at - make_interval(secs => %(seconds)s), "
+            "run_at = case status when 'scheduled' then now() else run_at end where status <> 'running'",
+            seconds=2 * HOUR,
+        )
+        busy = {ticket.model for ticket in self.held}
+        for ticket in self.requests:
+            if ticket.request == "under way" and not ticket.running and ticket.model not in busy:
+                ticket.request = "overdue"
+
+    def snapshot(self):
+        return self.sql("select j::text from worker.jobs j order by id")
+
+    def check(self):
+        """Compare the tables with the model."""
+        self.rows = {row.id: row for row in jobs.read(self.session, list(self.models))}
+        found = self.sql(
+            """select j.id, j.run_at is not null, j.seq = e.count, e.attempts,
+                   (select reason from worker.unfinished u where u.id = j.id)
+               from worker.jobs j, lateral (
+                   select count(*), json_agg(json_build_array(step_id, visit, attempt, kind))
+                       filter (where kind in ('succeeded', 'failed', 'lost', 'interrupted')) as attempts
+                   from worker.job_events where job_id = j.id) e"""
+        )
+        promise(sorted(each[0] for each in found) == sorted(self.models), "no job is lost", found)
+        for id, has_timer, log_is_whole, attempts, reason in found:
+            model, row = self.models[id], self.rows[id]
+            opened = (row.step_id, row.visit, row.attempt) if row.started_at and not row.doubt else None
+            expected = sorted([*attempt, kind] for attempt, kind in model.ended.items())
+            promise(log_is_whole and sorted(attempts or []) == expected, "every attempt is on record once", attempts)
+            promise(opened == model.open, "an attempt that is not on record is open", opened, model.open)
+            promise((row.status == "succeeded") == (model.step == END), "a job succeeds at its end", row)
+            promise((row.status == "cancelled") == model.cancelled, "a cancel holds until a replay", row)
+            promise(model.step == END or (row.step_id, row.visit) == model.place, "the job is on its path", row)
+            promise(json.loads(row.state) == model.state, "only results change the state", row.state, model.state)
+            seen = {
+                "running": any(ticket.model is model for ticket in self.held),
+                "scheduled": has_timer,
+                "waiting": has_timer and model.place[1] not in model.signals,
+                "failed": row.error and not row.doubt,
+            }.get(row.status, True)
+            at_rest = row.status in ("succeeded", "failed", "cancelled") and not row.doubt
+            promise(seen and (at_rest or reason), "no job is stuck unseen", row)
+
+    def _register(self):
+        name = f"worker-{next(self.serial)}"
+        self.session.all(
+            "worker_register", name=name, lease=HOUR, code_version=None, concurrency=2, serves=CATALOGUE.serves
+        )
+        return name
+
+    def _take(self, row):
+        model = self.models[row.id]
+        promise(all(ticket.model is not model for ticket in self.held), "one worker has a job", row)
+        ticket = Ticket(model, row, row, model.epoch, found=model.family.portal[row.idempotency_key] > 0)
+        self.held.append(ticket)
+        if not row.started_at:
+            return
+        promise(not self.paused & {None, row.step_id}, "nothing starts under a pause", row)
+        model.began(row)
+        if row.step_id == "approve":
+            model.is_answered_by(path.past_of(row, GRAPH).signal.payload)
+            self.reached["answer kept" if "approve" in model.keep else "answer"] += 1
+        if ticket.calls_portal:
+            ticket.request = "under way"
+            self.requests.append(ticket)
+
+    def _decide(self, ticket):
+        if not ticket.began.started_at:
+            return arrival.prepare(ticket.job, DEFINITION, {})
+        retry = DEFINITION.steps[ticket.job.step_id].retry
+        return arrival.carry(outcomes.conclude(ticket.job, ticket.result, GRAPH, retry), DEFINITION)
+
+    def _write(self, move, ticket):
+        return jobs.applied(move, jobs.move(self.session, [move], worker=ticket.began.worker))
+
+    def _committed(self, ticket, move, after):
+        model, result, event = ticket.model, ticket.result, move.event
+        if result:
+            model.attempt_ended(KINDS.get(result.ending, "failed"))
+            if result.ending == "returned":
+                state = json.loads(result.state)
+                model.has_result(ticket.place, state[model.step], result.target)
+                model.left(result.target, state)
+            if not result.stopped:
+                self.strays.append(ticket)
+        elif event and event.kind == "kept":
+            model.reused(event.next_step, json.loads(after.state))
+        elif event and event.kind == "timed_out":
+            model.timed_out()
+        if event:
+            self.reached[" ".join(filter(None, (event.kind, event.outcome)))] += 1
+        self.reached[after.status] += 1
+        if after.status == "running":
+            self._take(after)

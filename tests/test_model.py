@@ -1,0 +1,73 @@
+"""Random histories on the real store keep the promises, and do not once a safeguard is taken out."""
+
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from model.machine import Machine
+from model.promises import Broken
+from worker.rules.replay import Replay
+from worker.store import session as sessions
+
+DEEP = {
+    "succeeded", "failed", "in_doubt", "effect", "effect again", "lost once attempt", "cancelled once attempt",
+    "stale write", "repeated write", "decided again", "late success", "reconciled done", "reconciled not_done",
+    "reconciled unknown", "reconcile_failed", "resolved done", "resolved not done", "resolve refused", "signal",
+    "early signal", "signal refused", "timed_out", "answer kept", "kept done", "replay", "fork", "replay refused",
+    "pause",
+}  # fmt: skip
+
+
+def explore(client, *, examples, start=1):
+    """Counts what was reached. A broken promise is raised with the story of its history, which is not shrunk."""
+    reached = Counter()
+    limits = settings(
+        max_examples=examples,
+        stateful_step_count=40,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    with client._session() as session:
+        run_state_machine_as_test(seed(start)(lambda: Machine(client, session, reached)), settings=limits)
+    return reached
+
+
+def test_random_histories_keep_the_promises(client):
+    reached = explore(client, examples=25)
+    print(reached)
+    assert {name for name in DEEP if not reached[name]} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_many_more_histories_keep_the_promises(client):
+    reached = explore(client, examples=int(os.environ.get("EXAMPLES", "500")), start=int(os.environ.get("SEED", "2")))
+    print(reached)
+    assert {name for name in DEEP if not reached[name]} == set()
+
+
+def test_the_machine_notices_a_missing_fence(client, monkeypatch):
+    real = sessions.statement
+
+    def unfenced(name, schema):
+        text = real(name, schema)
+        if name == "jobs_move":
+            for fence, hole in (b" and j.token = m.token and j.seq = m.seq", b""), (b"j.token + 1", b"m.token + 1"):
+                assert fence in text
+                text = text.replace(fence, hole)
+        return text
+
+    monkeypatch.setattr(sessions, "statement", unfenced)
+    with pytest.raises(Broken, match="a stale or repeated write records nothing"):
+        explore(client, examples=25)
+
+
+def test_the_machine_notices_a_missing_replay_guard(client, monkeypatch):
+    monkeypatch.setattr(Replay, "_refusal", lambda *_: None)
+    monkeypatch.setattr(Replay, "_remember", lambda self, memory, *_, **__: memory)
+    with pytest.raises(Broken, match="without consent|a late success stops a retry"):
+        explore(client, examples=25)

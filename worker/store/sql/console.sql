@@ -1,0 +1,145 @@
+-- The console's own reading. However many jobs there are, each statement reads a bounded number of finished ones.
+
+-- name: console_job
+j.id, j.workflow, j.key, j.status::text as status, j.step_id, j.attempt, left(j.error, 4100) as error, j.subject,
+j.version, j.priority, j.created_at, j.updated_at, j.finished_at, j.doubt is not null as doubted
+
+-- name: console_one_job
+select {console_job}, j.run_at from worker.jobs j where j.id = %(id)s::bigint;
+
+-- name: console_id_range
+select min(id), max(id) from worker.jobs;
+
+-- name: console_overdue
+-- Waiting for a signal, not for child jobs.
+j.status = 'waiting' and j.updated_at < now() - make_interval(secs => %(overdue)s::float8)
+    and (j.memory -> 'children' ->> 'step_number')::integer is distinct from j.step_number
+
+-- name: console_overdue_count
+select count(*) from worker.jobs j where {console_overdue};
+
+-- name: console_jobs
+select {console_job} from worker.jobs j
+where {jobs_filter} and j.id < %(before)s::bigint and j.id >= %(floor)s::bigint
+    and (%(ids)s::bigint[] is null or j.id = any(%(ids)s::bigint[]))
+    and (%(origin)s::bigint is null or j.origin_id = %(origin)s::bigint)
+    and (not %(doubted)s::boolean or (j.doubt is not null and j.status in ('in_doubt', 'cancelled')))
+    and (not %(late)s::boolean or ({console_overdue}))
+order by j.id desc limit %(limit)s;
+
+-- name: console_search
+-- Keys are indexed within their workflow. Hopping through that index also finds workflows that nobody has published.
+with recursive keyed (workflow) as (
+    select min(workflow) from worker.jobs where key_hash is not null
+    union all
+    select (select min(j.workflow) from worker.jobs j where j.key_hash is not null and j.workflow > k.workflow)
+    from keyed k where k.workflow is not null
+)
+select j.id from keyed k
+cross join lateral (values (%(text)s::text), (
+    case when starts_with(%(text)s, k.workflow || '/') then substr(%(text)s, length(k.workflow) + 2) end)) as v (key)
+join worker.jobs j on j.workflow = k.workflow and j.key_hash = sha256(convert_to(v.key, 'UTF8'))
+union
+select job_id from worker.job_subjects where subject = %(text)s;
+
+-- name: console_sensitive
+select name, array_agg(distinct field) filter (where field is not null)
+from worker.workflows left join jsonb_array_elements_text(graph -> 'sensitive') as field on true group by name;
+
+-- name: console_secrets
+-- What these fields hold now, held at first, and held at the given events. Texts may quote any of them.
+select distinct j.id, f.key, f.value
+from worker.jobs j
+cross join lateral (
+    select j.state
+    union all
+    select coalesce(e.input_state, e.output_state) from worker.job_events e
+    where e.job_id = j.id and e.seq = any(array[1, j.seq] || %(seqs)s::integer[])
+) s
+cross join jsonb_each(s.state) f
+where j.id = any(%(ids)s::bigint[]) and (%(fields)s::text[] is null or f.key = any(%(fields)s::text[]));
+
+-- name: console_events
+select seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, code_version, next_step,
+    outcome, tool, error, coalesce(detail, '{}') as detail, idempotency_key::text,
+    input_state is not null and output_state is not null as has_states
+from worker.job_events
+where job_id = %(id)s::bigint and seq < %(before)s::bigint
+    and (%(steps)s::text[] is null or step_id = any(%(steps)s::text[]))
+order by seq desc limit %(limit)s;
+
+-- name: console_states
+-- The states of these events, in turn, until they add up to the budget: a state may have 16 MiB.
+with recursive read (n, input, output, spent) as (
+    select 0, null::text, null::text, 0::bigint
+    union all
+    select r.n + 1, e.input, e.output, r.spent + coalesce(octet_length(e.input), 0) + coalesce(octet_length(e.output), 0)
+    from read r cross join lateral (
+        select input_state::text as input, output_state::text as output from worker.job_events
+        where job_id = %(id)s::bigint and seq = (%(seqs)s::integer[])[r.n + 1] offset 0) e
+    where r.spent < %(budget)s
+)
+select (%(seqs)s::integer[])[n], input, output from read where n > 0;
+
+-- name: console_relatives
+(select 'children' as kind, id, workflow, status::text, count(*) over () as total
+ from worker.jobs where parent_id = %(id)s::bigint order by status = 'succeeded', id limit %(most)s)
+union all
+(select 'forks', id, workflow, status::text, count(*) over ()
+ from worker.jobs where origin_id = %(id)s::bigint order by id limit %(most)s);
+
+-- name: console_step_counts
+-- A queued job's lane is its step, which spares a visit to the table.
+select lane, 'queued', count(*) from worker.jobs where status = 'queued' and workflow = %(workflow)s group by lane
+union all
+select step_id, status::text, count(*) from worker.jobs
+where workflow = %(workflow)s and (status = 'running' or status in ('scheduled', 'waiting', 'in_doubt', 'failed'))
+group by step_id, status;
+
+-- name: console_throughput
+-- Jobs of every workflow count towards the bound, since the index does not tell them apart.
+select floor(extract(epoch from finished_at - %(since)s::timestamptz) / %(bucket)s::float8)::integer,
+    count(*) filter (where workflow = %(workflow)s and status = 'succeeded'),
+    count(*) filter (where workflow = %(workflow)s and status = 'failed'),
+    count(*), min(finished_at)
+from (
+    select workflow, status, finished_at from worker.jobs
+    where finished_at >= %(since)s::timestamptz order by finished_at desc limit %(most)s
+) recent
+group by 1;
+
+-- name: console_step_figures
+with sample as (
+    (select id from (
+        select id, workflow from worker.jobs
+        where finished_at >= %(since)s::timestamptz order by finished_at desc limit %(most)s) recent
+     where workflow = %(workflow)s limit %(jobs)s)
+    union all
+    (select id from worker.jobs
+     where workflow = %(workflow)s and status in ('scheduled', 'waiting', 'in_doubt') limit %(jobs)s)
+    union all
+    (select id from worker.jobs where workflow = %(workflow)s and status = 'running' limit %(jobs)s)
+), attempt as (
+    select e.* from sample s cross join lateral (
+        select step_id, kind, extract(epoch from finished_at - started_at)::float8 as seconds from worker.job_events
+        where job_id = s.id and kind in ('succeeded', 'failed', 'lost') and finished_at >= %(since)s::timestamptz
+        order by seq desc limit 200) e
+    limit %(attempts)s
+)
+select step_id, count(*) as attempts, count(*) filter (where kind <> 'succeeded') as failures,
+    percentile_disc(0.5) within group (order by seconds) as median,
+    percentile_disc(0.95) within group (order by seconds) as slow
+from attempt group by step_id;
+
+-- name: console_reveal
+select worker.log_reveal(%(id)s::bigint, %(fields)s::text[], %(actor)s::text);
+
+-- name: console_log
+-- Many jobs can be cancelled at one instant, so the job is part of the key.
+select a.*, (select j.workflow from worker.jobs j where j.id = a.job_id)
+from (
+    select * from worker.operator_actions
+    where at <= coalesce(%(at)s::timestamptz, 'infinity')
+        and (at, coalesce(job_id, 0)) < (coalesce(%(at)s::timestamptz, 'infinity'), %(job)s::bigint)
+    order by at desc, coalesce(job_id, 0) desc limit %(limit)s
+) a;

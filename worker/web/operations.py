@@ -1,0 +1,74 @@
+"""Workers, limits and schedules; the operators' log; the kill switch."""
+
+from datetime import datetime
+
+import msgspec
+from flask import Blueprint, flash, redirect, request, url_for
+from werkzeug import Response
+
+from worker.client import overview
+from worker.client.base import workflow_names
+from worker.errors import InvalidInput
+from worker.store import jobs
+from worker.web import masking
+from worker.web.actions import signature
+from worker.web.pages import console, number, page, require_actions
+from worker.web.wording import as_json
+from worker.workflow.values import moment
+
+routes = Blueprint("operations", __name__)
+
+_PAGE = 50
+
+
+@routes.get("/workers")
+def workers() -> str:
+    with console().client._session() as session:
+        found, schedules = overview.workers(session), overview.schedules(session)
+    return page("workers.html", workers=found, schedules=schedules, limits=console().client.limits())
+
+
+@routes.get("/log")
+def log() -> str:
+    try:
+        at = moment(datetime.fromisoformat(request.args["at"]), "at") if "at" in request.args else None
+    except ValueError:
+        raise InvalidInput("at must be a time, such as 2026-03-01T09:00+01:00") from None
+    with console().client._session() as session, session.transaction():
+        session.all("plans_custom")
+        found = session.dicts("console_log", at=at, job=number("job") or 0, limit=_PAGE + 1)
+        masks = masking.masks(session, {(each["job_id"], each["workflow"]) for each in found if each["job_id"]})
+    masks[0] = masking.Mask(())
+    return page("log.html", actions=found[:_PAGE], masks=masks, more=len(found) > _PAGE)
+
+
+@routes.get("/pauses")
+def pauses() -> str:
+    with console().client._session() as session:
+        graphs = [graph for name in workflow_names(session) if (graph := jobs.graph(session, name))]
+        running = session.dicts("attempts_running", workflow=None, step=None)
+    return page("pauses.html", graphs=graphs, running=running, scope=lambda *names: as_json(names))
+
+
+@routes.post("/pauses")
+def pause() -> Response:
+    require_actions()
+    running = console().client.pause(*_scope(), **signature())
+    flash(f"Paused. Attempts still running in this scope: {len(running)}.")
+    return redirect(url_for(".pauses"), 303)
+
+
+@routes.post("/resume")
+def resume() -> Response:
+    require_actions()
+    lifted = console().client.resume(*_scope(), **signature())
+    flash("The pause was lifted." if lifted else "That pause had been lifted already.")
+    return redirect(url_for(".pauses"), 303)
+
+
+def _scope() -> tuple[str | None, str | None]:
+    """A workflow and a step, as one value of a menu."""
+    try:
+        return msgspec.json.decode(request.form.get("scope", ""), type=tuple[str | None, str | None])
+    except msgspec.DecodeError:
+        raise InvalidInput("the form names no scope") from None

@@ -1,0 +1,85 @@
+"""What every page shares: the client, the frame around it, and what it shows when it cannot be shown."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from flask import Blueprint, abort, current_app, g, render_template, request, url_for
+from werkzeug.exceptions import HTTPException
+
+from worker.client import Client
+from worker.errors import DatabaseError, InvalidInput, NotFound, Refused, WorkerError
+
+LARGEST_FORM = 1024 * 1024
+
+routes = Blueprint("pages", __name__)
+
+_STATUSES = {NotFound: 404, InvalidInput: 400, Refused: 409}
+_TITLES = {400: "That cannot be done", 401: "Sign in", 403: "Not allowed", 404: "Not found", 409: "Refused"}
+
+
+@dataclass(frozen=True)
+class Console:
+    client: Client
+    overdue_after: float
+    acting: threading.Lock = field(default_factory=threading.Lock)
+
+
+def console() -> Console:
+    found: Console = current_app.extensions["stepworker"]
+    return found
+
+
+def page(template: str, **values: Any) -> str:
+    client = console().client
+    with client._session() as session:
+        g.now = session.value("clock_now")
+    return render_template(template, pauses=client.pauses(), **values)
+
+
+def number(name: str) -> int | None:
+    """A whole number from the address or the form."""
+    if not (given := request.values.get(name)):
+        return None
+    if not (given.isascii() and given.isdigit() and len(given) <= 18):
+        raise InvalidInput(f"{name} must be a whole number")
+    return int(given)
+
+
+def require_actions() -> None:
+    if not g.user.may_act:
+        why = "This console is read-only. Start it with --allow-actions."
+        abort(403, why if g.user.may_reveal else "Your role may look, but not act.")
+
+
+def status_of(error: WorkerError) -> int:
+    if isinstance(error, DatabaseError) and error.sqlstate in ("42501", "25006", "22023"):
+        return 400 if error.sqlstate == "22023" else 403
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 503)
+
+
+@routes.app_template_global()
+def here(**changes: Any) -> str:
+    """This page's address with some of its parameters changed."""
+    kept = {name: value for name, value in request.args.items() if name.isalpha() and name not in ("endpoint", "token")}
+    return url_for(request.endpoint or "jobs.index", **kept | changes | (request.view_args or {}))
+
+
+@routes.app_errorhandler(HTTPException)
+def _refused(error: HTTPException) -> tuple[str, int]:
+    return _problem(error.description or "", error.code or 500)
+
+
+@routes.app_errorhandler(WorkerError)
+def _failed(error: WorkerError) -> tuple[str, int]:
+    return _problem(str(error), status_of(error))
+
+
+def _problem(message: str, status: int) -> tuple[str, int]:
+    values = {"title": _TITLES.get(status, "Something went wrong"), "message": message}
+    if "user" in g and status < 500:
+        try:
+            return page("problem.html", **values), status
+        except WorkerError as error:
+            return _problem(str(error), 503)
+    return render_template("problem.html", **values), status

@@ -1,0 +1,80 @@
+"""A job's events as the lines of its page: tool calls inside their attempt, and what each step changed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from worker.web.masking import HIDDEN, Mask
+from worker.workflow.diff import Change, changes
+
+Event = dict[str, Any]  # a row of the statement console_events
+
+ATTEMPTS = ("succeeded", "failed", "lost", "interrupted")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A change as it is shown: masked, and as text."""
+
+    label: str
+    kind: str
+    old: str
+    new: str
+
+
+@dataclass
+class Call:
+    """A tool call: the event before it, the event after it, or both."""
+
+    last: Event
+    attached: dict[str, Any]
+
+
+@dataclass
+class Line:
+    event: Event
+    calls: list[Call] = field(default_factory=list)
+
+
+def lines(events: list[Event]) -> list[Line]:
+    """Tool calls whose attempt is still open, or is on another page, make a line of their own."""
+    found: list[Line] = []
+    attempts = {_attempt(event): Line(event) for event in events if event["kind"] in ATTEMPTS}
+    calls: dict[int, Call] = {}
+    for event in events:
+        if not event["tool"]:
+            found.append(attempts[_attempt(event)] if event["kind"] in ATTEMPTS else Line(event))
+            continue
+        attached = event["detail"].get("attached") or {}
+        if call := calls.get(event["detail"].get("call")):
+            call.last, call.attached = event, call.attached | attached
+            continue
+        if _attempt(event) not in attempts:
+            attempts[_attempt(event)] = Line(event | {"kind": "tool_calls", "error": None, "detail": {}})
+            found.append(attempts[_attempt(event)])
+        calls[event["seq"]] = Call(event, attached)
+        attempts[_attempt(event)].calls.append(calls[event["seq"]])
+    return found
+
+
+def differences(old: Any, new: Any, mask: Mask, *, most: int) -> tuple[list[Difference], int]:
+    """The first few, and how many more there are. Of a sensitive field, only that it changed."""
+    found: dict[Any, Change] = {}
+    for change in changes(old, new):
+        depth = next((n for n, part in enumerate(change.path, 1) if mask.covers(part)), None)
+        if depth is None or depth == len(change.path):
+            found[change.path, change.kind] = change
+        else:
+            found[change.path[:depth]] = Change(change.path[:depth], "changed", HIDDEN, HIDDEN)
+
+    def show(change: Change, value: Any) -> str:
+        return HIDDEN if mask.covers(change.path[-1]) and value is not None else mask.json(value)
+
+    shown = [
+        Difference(mask.text(each.label), each.kind, show(each, each.old), show(each, each.new))
+        for each in list(found.values())[:most]
+    ]
+    return shown, len(found) - len(shown)
+
+
+def _attempt(event: Event) -> tuple[str, int, int]:
+    return event["step_id"], event["visit"], event["attempt"]

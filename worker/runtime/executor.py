@@ -132,6 +132,7 @@ class Executor:
                     result = parts.loop.run(self._call_async(held, session.connection))
                 else:
                     result = self._call(held, session.connection)
+                transactions.expect_answers(parts, held)
                 if result.ending == "returned" and (won := held.close()) and transactions.lock(session, held):
                     move = self.allowed(held, self.decide(held, result), parts.lease.name)
                     committed = move, jobs.move(session, [move], worker=held.job.worker)[held.job.id]
@@ -142,6 +143,8 @@ class Executor:
             result, committed = Result("raised", f"the transaction failed: {describe(error)}"), None
         if committed:
             self.settle(held, *committed)
+            if self._hand.hungry:
+                self._hand.wake()  # No writer knows of the slot that this may have freed.
         elif won:
             self.conclude(held, result)
         else:

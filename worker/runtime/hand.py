@@ -1,9 +1,11 @@
 """The jobs that a worker holds, and the queue through which their results reach a writer."""
 
 import asyncio
+import socket
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -15,8 +17,8 @@ class Held:
     """One job at one token: an open attempt or, if `began.started_at` is None, a job to prepare."""
 
     __slots__ = (
-        "_open", "began", "claimed", "deadline", "flow", "job", "late", "limited", "move", "result", "settled", "state",
-        "step", "task", "trusted",
+        "_open", "answer_by", "began", "claimed", "deadline", "flow", "job", "late", "limited", "move", "result",
+        "settled", "socket", "state", "step", "task", "trusted",
     )  # fmt: skip
 
     def __init__(self, job: Row, flow: Definition[Any], before: "Held | None") -> None:
@@ -31,6 +33,8 @@ class Held:
         self.limited = self.step.limit is not None
         self.state: Any = None  # what the code is working on
         self.task: asyncio.Task[Any] | None = None
+        self.socket: socket.socket | None = None  # of the step's transaction
+        self.answer_by: float | None = None  # while that transaction waits for a statement of ours
         self.result: Result | None = None
         self.move: Move | None = None
         self.late: Result | None = None
@@ -51,6 +55,13 @@ class Held:
     def interrupt(self) -> None:
         if task := self.task:
             task.get_loop().call_soon_threadsafe(task.cancel)
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """End the step's transaction from any thread, so that neither its locks nor a wait for it go on."""
+        if line := self.socket:
+            with suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
 
 
 class Hand:
@@ -60,6 +71,7 @@ class Hand:
         self.slots = slots
         self.held: set[Held] = set()
         self.strays: set[Held] = set()  # given up, but the code is still running or its late result is unwritten
+        self.room_for_strays = max(32, 2 * slots)  # Any more take up slots.
         self.outbox: SimpleQueue[Held | None] = SimpleQueue()  # None only wakes a writer
         self.postponed: deque[Held] = deque()
         self.suspect: Held | None = None  # a job that must run alone
@@ -74,7 +86,8 @@ class Hand:
 
     @property
     def free(self) -> int:
-        return 0 if self.draining or self.suspect else self.slots - self._reserved - len(self.held)
+        taken = self._reserved + len(self.held) + max(len(self.strays) - self.room_for_strays, 0)
+        return 0 if self.draining or self.suspect else self.slots - taken
 
     def holds_only(self, held: Held) -> bool:
         return not self._reserved and self.held == {held}
@@ -108,8 +121,12 @@ class Hand:
 
     def hint(self) -> None:
         if not self.hungry:
-            self.hungry = True
-            self.outbox.put(None)
+            self.wake()
+
+    def wake(self) -> None:
+        """Have a writer look for jobs, also if one knew of some but had no slot or no lease for them."""
+        self.hungry = True
+        self.outbox.put(None)
 
     def snapshot(self) -> list[Held]:
         return list(self.held)

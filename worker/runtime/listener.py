@@ -15,13 +15,17 @@ class Listener:
         self._parts = parts
         self._listening_on: Session | None = None
         self._ping_at = 0.0
+        self._behind_pooler = False
 
     def turn(self, link: Link) -> None:
         parts = self._parts
+        if self._behind_pooler:
+            link.close()
+            parts.services.stopping.wait()
+            return
         with link.session() as session:
             if session.behind_pooler:  # LISTEN would succeed there, and deliver nothing.
-                link.close()
-                parts.services.stopping.wait()
+                self._behind_pooler = True
                 return
             if session is not self._listening_on or time.monotonic() > self._ping_at:
                 session.listen()  # Repeating it shows whether the connection still answers.

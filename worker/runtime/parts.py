@@ -13,7 +13,7 @@ from worker.runtime.lease import Lease
 from worker.runtime.logs import Log
 from worker.runtime.services import Services
 from worker.runtime.threads import Loop, Runners
-from worker.store.database import Address, Pool
+from worker.store.database import Address, Link, Pool
 from worker.workflow.context import Hook, Notice
 
 Observer = Callable[[Row, Move, Row], None]
@@ -62,6 +62,7 @@ class Parts:
     log: Log
     services: Services
     runners: Runners
+    notices: Runners
     loop: Loop
     pool: Pool  # for tool calls and children's results
     user_pool: Pool  # for steps with transaction=True
@@ -70,6 +71,9 @@ class Parts:
     resources: dict[object, Any] = field(default_factory=dict)
     timers: Alarm = field(default_factory=Alarm)
     lines: Alarm = field(default_factory=Alarm)
+
+    def link(self) -> Link:
+        return Link(self.address, patience=self.lease.patience)
 
     def hooks_of(self, workflow: str) -> tuple[Hook, ...]:
         flow = self.catalogue.flows.get(workflow)
@@ -92,7 +96,7 @@ class Parts:
         if after.parent_id:
             self.timers.set(0.05)
         if status in ("failed", "in_doubt") and self.hooks_of(after.workflow):
-            self.runners.submit(self._notice, after)
+            self.notices.submit(self._notice, after)
 
     def _notice(self, job: Row) -> None:
         notice = Notice(

@@ -1,11 +1,11 @@
 """The worker's own threads, each with a connection that it opens again for as long as the database is away."""
 
 import threading
-import time
 from collections.abc import Callable
 
 from worker.errors import DatabaseError
 from worker.runtime.logs import Log
+from worker.runtime.threads import join
 from worker.store.database import Link
 
 _PAUSES = (0.05, 0.2, 0.5, 1)
@@ -15,7 +15,6 @@ class Services:
     def __init__(self, log: Log) -> None:
         self.stopping = threading.Event()
         self.troubles: dict[str, str] = {}  # by service, for as long as it fails
-        self.last_trouble = float("-inf")
         self.failure: BaseException | None = None
         self._log = log
         self._threads: list[threading.Thread] = []
@@ -31,9 +30,7 @@ class Services:
         self.failure = self.failure or error
 
     def join(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        join(self._threads, seconds)
 
     def _serve(self, name: str, link: Link, turn: Callable[[Link], None]) -> None:
         failures = 0
@@ -43,7 +40,7 @@ class Services:
             except DatabaseError as error:
                 if self.troubles.get(name) != str(error):
                     self._log.events.warning("database_trouble", service=name, error=str(error))
-                self.troubles[name], self.last_trouble = str(error), time.monotonic()
+                self.troubles[name] = str(error)
                 self.stopping.wait(_PAUSES[min(failures, len(_PAUSES) - 1)])
                 failures += 1
             except BaseException as error:

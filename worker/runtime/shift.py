@@ -26,6 +26,7 @@ from worker.workflow.values import describe
 _BEAT_SECONDS = 0.025
 _CANCEL_SECONDS = 0.3
 _FLUSH_SECONDS = 3
+_NOTICE_THREADS = 8
 
 
 class Shift:
@@ -42,16 +43,18 @@ class Shift:
         until_idle: bool,
     ) -> None:
         services = Services(log)
+        own = Lease(lease, log, code_version=catalogue.code_version(), concurrency=slots, serves=catalogue.serves)
         self.parts = Parts(
             address,
             catalogue,
             Hand(slots),
-            Lease(lease, log, code_version=catalogue.code_version(), concurrency=slots, serves=catalogue.serves),
+            own,
             log,
             services,
             Runners(services.fail),
-            Loop(services.fail),
-            Pool(address, size=4, patience=15),
+            Runners(services.fail, most=_NOTICE_THREADS),
+            Loop(services.fail, slots=slots),
+            Pool(address, size=4, patience=own.patience),
             Pool(address, size=2 * slots, plain=True),
             hooks,
             observers,
@@ -60,6 +63,7 @@ class Shift:
         self._writers = Writers(self.parts, self._executor)
         self.upkeep = Upkeep(self.parts, self._writers.doorkeeper, until_idle=until_idle)
         self._resources = ExitStack()
+        self._uncrowded_at = 0.0
 
     def start(self) -> None:
         parts = self.parts
@@ -73,8 +77,8 @@ class Shift:
         parts.log.events.info("worker_started", worker=parts.lease.name, workflows=parts.catalogue.names)
         # Patience below the lease, so that a renewal which hangs is tried again in time.
         parts.services.start("lease", Link(parts.address, patience=max(parts.lease.seconds / 4, 2)), parts.lease.turn)
-        parts.services.start("listener", Link(parts.address), Listener(parts).turn)
-        parts.services.start("upkeep", Link(parts.address), self.upkeep.turn)
+        parts.services.start("listener", parts.link(), Listener(parts).turn)
+        parts.services.start("upkeep", parts.link(), self.upkeep.turn)
         self._writers.start()
         self._writers.orphans.set(10)
 
@@ -85,6 +89,8 @@ class Shift:
         if failure := self.parts.services.failure:
             raise failure
         for held in hand.snapshot():
+            if (answer_by := held.answer_by) and now > answer_by:
+                held.hang_up()
             if held.closed or held.began.started_at is None:
                 continue
             if now > held.deadline:
@@ -100,6 +106,14 @@ class Shift:
         late = any(held.late for held in list(hand.strays))
         if (late or writers.cancels.due or writers.orphans.due or self.parts.lines.due) and hand.outbox.empty():
             hand.outbox.put(None)
+
+    def check_strays(self) -> None:
+        """Python cannot end a thread, so when too many stay stuck for a whole lease, only a new process helps."""
+        hand, now = self.parts.hand, time.monotonic()
+        if (stuck := sum(not held.late for held in list(hand.strays))) <= hand.room_for_strays:
+            self._uncrowded_at = now
+        elif now > self._uncrowded_at + self.parts.lease.seconds:
+            raise WorkerError(f"{stuck} steps that were given up are still running; restart this worker")
 
     def drain(self, deadline: Callable[[], float]) -> None:
         parts, hand = self.parts, self.parts.hand
@@ -134,21 +148,27 @@ class Shift:
         parts.lease.wake.set()
         parts.timers.set()
         self._writers.wake()
-        parts.services.join(1)
+        parts.services.join(2)
+        # Code that is still running may be using the resources or blocking the loop, so nothing waits for it.
+        busy = bool(parts.hand.held or parts.hand.strays)
+        parts.notices.close(_FLUSH_SECONDS)
         try:
-            self._resources.close()
+            if not busy:
+                self._resources.close()
         except Exception as error:
             parts.log.raised("resource_failed", error)
+        parts.loop.close(0 if busy else 2)
+        parts.runners.close(0 if busy else 2)
+        parts.pool.close()
+        parts.user_pool.close()
         if parts.lease.name:
             farewell = threading.Thread(target=self._end_lease, name="stepworker-farewell", daemon=True)
             farewell.start()
             farewell.join(2)  # If the database is away, the lease runs out by itself.
             parts.log.events.info("worker_stopped", worker=parts.lease.name)
-        for part in (parts.runners, parts.loop, parts.pool, parts.user_pool):
-            part.close()
 
     def _end_lease(self) -> None:
-        link = Link(self.parts.address)
+        link = self.parts.link()
         with suppress(DatabaseError), link.session() as session:
             session.all("worker_end", name=self.parts.lease.name)
             session.all("doubts_orphaned")
@@ -162,7 +182,7 @@ class Shift:
                 manager = opener()
                 if isinstance(manager, AbstractAsyncContextManager):
                     parts.resources[opener] = run(manager.__aenter__())
-                    self._resources.callback(run, manager.__aexit__(None, None, None))
+                    self._resources.callback(lambda opened: run(opened.__aexit__(None, None, None)), manager)
                 else:
                     parts.resources[opener] = self._resources.enter_context(manager)
             except Exception as error:

@@ -3,8 +3,10 @@
 import asyncio
 import contextvars
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -12,10 +14,17 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def join(threads: Iterable[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
 class Runners:
     """Daemon threads, started as needed: a step that never returns must not keep the process from exiting."""
 
-    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(self, on_error: Callable[[BaseException], None], *, most: float = float("inf")) -> None:
+        self._most = most
         self._queue: SimpleQueue[tuple[Callable[[Any], None], Any] | None] = SimpleQueue()
         self._spare: list[None] = []  # one item for each thread that has nothing to do
         self._threads: list[threading.Thread] = []
@@ -25,16 +34,17 @@ class Runners:
         try:
             self._spare.pop()
         except IndexError:
-            thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            if len(self._threads) < self._most:
+                thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
+                thread.start()
+                self._threads.append(thread)
         self._queue.put((function, argument))
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
+        """What has been submitted gets this long to end."""
         for _ in self._threads:
             self._queue.put(None)
-        for thread in self._threads:
-            thread.join(0.05)
+        join(self._threads, seconds)
 
     def _serve(self) -> None:
         while work := self._queue.get():
@@ -43,14 +53,16 @@ class Runners:
             except BaseException as error:
                 self._on_error(error)
             del work
-            self._spare.append(None)
+            if len(self._spare) < self._most:
+                self._spare.append(None)
 
 
 class Loop:
     """An event loop in a thread of its own, started on first use."""
 
-    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
-        self._on_error = on_error
+    def __init__(self, on_error: Callable[[BaseException], None], *, slots: int) -> None:
+        self._on_error, self._slots = on_error, slots
+        self._closing = False
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(target=self._serve, name="stepworker-loop", daemon=True)
@@ -63,6 +75,8 @@ class Loop:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
+                # asyncio's own has a handful of threads, for which steps and their tool calls would queue.
+                self._loop.set_default_executor(ThreadPoolExecutor(self._slots + 32, "stepworker-to-thread"))
                 self._thread.start()
             return self._loop
 
@@ -75,10 +89,14 @@ class Loop:
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
         if self._loop:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(1)
+            self._loop.call_soon_threadsafe(self._stop)
+            self._thread.join(seconds)
+
+    def _stop(self) -> None:
+        self._closing = True
+        self.loop.stop()
 
     def _start_pending(self) -> None:
         self._woken = False
@@ -93,10 +111,9 @@ class Loop:
             self._on_error(error)
 
     def _serve(self) -> None:
-        assert self._loop is not None
-        while True:
-            # asyncio lets these two escape from a task that a step started. Whoever awaits that task gets them too.
-            with suppress(SystemExit, KeyboardInterrupt):
-                self._loop.run_forever()
-                break
-        self._loop.close()
+        # On its way out, the runner cancels the tasks that steps have left behind.
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            while not self._closing:
+                # asyncio lets these escape from a task that a step started. Whoever awaits that task gets them too.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    runner.get_loop().run_forever()

@@ -3,6 +3,7 @@
 import random
 import time
 
+from worker.errors import DatabaseError
 from worker.rules import outcomes
 from worker.runtime.limits import Doorkeeper
 from worker.runtime.parts import Parts
@@ -24,6 +25,7 @@ class Upkeep:
         self._tidy_at = 0.0
         # After an outage every lease has run out. This is how long the others get to renew theirs.
         self._grace = min(parts.lease.seconds, 5)
+        self._reap_from: float | None = 0.0  # None during an outage
         parts.timers.set()
 
     def turn(self, link: Link) -> None:
@@ -31,31 +33,43 @@ class Upkeep:
         parts.timers.wait(0.1 if self._until_idle else _POLL_SECONDS * random.uniform(0.95, 1.15))
         if parts.services.stopping.is_set():
             return
-        with link.session() as session:
-            woken, due_in, lost, children, lines, schedules = session.one("upkeep_tick")
-            if lost:
-                self._rescue(session)
-            reported, parents = session.one("parents_wake") if children else (0, 0)
-            ticked = self._ticker.fire(session, schedules) if schedules and not parts.hand.draining else False
-            if woken or parents:
-                session.all("workers_notify", what="queued")
-            if woken == _SWEEP or reported == _SWEEP or ticked:
-                parts.timers.set()
-            elif due_in is not None:
-                parts.timers.set(max(due_in, 0.01))
-            if lines:
-                parts.lines.set()
-            if time.monotonic() > self._tidy_at:
-                self._tidy(session)
-            parts.hand.hungry = True  # NOTIFY is a hint; this is the guarantee.
-            parts.hand.outbox.put(None)
-            if self._until_idle and not ticked:
-                self.idle = self._is_idle(session)
+        try:
+            with link.session() as session:
+                self._sweep(session)
+        except DatabaseError:
+            self._reap_from = None
+            parts.timers.set()
+            raise
+        finally:
+            parts.hand.wake()  # NOTIFY is a hint; this is the guarantee.
 
-    def _rescue(self, session: Session) -> None:
+    def _sweep(self, session: Session) -> None:
         parts = self._parts
-        if time.monotonic() - parts.services.last_trouble > self._grace:
-            for (name,) in session.all("workers_reap", grace=self._grace):
+        woken, due_in, lost, children, lines, schedules = session.one("upkeep_tick")
+        if self._reap_from is None:
+            self._reap_from = time.monotonic() + self._grace
+        if lines:
+            parts.lines.set()
+        if lost:
+            self._rescue(session, reap=time.monotonic() > self._reap_from)
+        reported, parents = session.one("parents_wake") if children else (0, 0)
+        ticked = self._ticker.fire(session, schedules) if schedules and not parts.hand.draining else False
+        if woken or parents:
+            session.all("workers_notify", what="queued")
+        if woken == _SWEEP or reported == _SWEEP or ticked:
+            parts.timers.set()
+        elif due_in is not None:
+            parts.timers.set(max(due_in, 0.01))
+        if time.monotonic() > self._tidy_at:
+            self._tidy(session)
+        if self._until_idle and not ticked:
+            self.idle = self._is_idle(session)
+
+    def _rescue(self, session: Session, *, reap: bool) -> None:
+        parts = self._parts
+        if reap:
+            # Never itself: a process that has stalled renews its lease, unless another worker has found it first.
+            for (name,) in session.all("workers_reap", grace=self._grace, name=parts.lease.name):
                 parts.log.events.warning("worker_lost", worker=name)
         while True:
             with session.transaction():
@@ -71,11 +85,11 @@ class Upkeep:
         parts.lines.set()
 
     def _tidy(self, session: Session) -> None:
+        self._tidy_at = time.monotonic() + _TIDY_SECONDS
         session.all("doubts_orphaned")
         session.all("permits_release", name="", ids=[], tokens=[])
         session.all("permits_expire")
         session.all("workers_forget")
-        self._tidy_at = time.monotonic() + _TIDY_SECONDS
 
     def _is_idle(self, session: Session) -> bool:
         hand, catalogue = self._parts.hand, self._parts.catalogue

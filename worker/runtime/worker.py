@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from worker.errors import WorkerError
 from worker.runtime.catalogue import Catalogue
 from worker.runtime.logs import Log
 from worker.runtime.parts import Observer
@@ -66,8 +65,7 @@ class Worker:
             try:
                 while self._stop_at is None and not shift.upkeep.idle:
                     shift.beat()
-                    if (stuck := len(shift.parts.hand.strays)) > max(32, 2 * self._concurrency):
-                        raise WorkerError(f"{stuck} steps that were given up are still running; restart this worker")
+                    shift.check_strays()
             finally:
                 self.stop()
                 shift.drain(lambda: self._stop_at or 0)

@@ -21,8 +21,8 @@ from worker.store.session import Session
 _WRITERS = 2
 _BATCH_JOBS = 250
 _BATCH_BYTES = 4 * 1024 * 1024
-# Bad data, a broken constraint, or one of PostgreSQL's limits: a fault of one row, which no retry mends.
-_POISON = ("22", "23", "54")
+# Bad data, a broken constraint, one of PostgreSQL's limits, or a trigger's veto: a fault of one row.
+_POISON = ("22", "23", "54", "P0")
 
 
 class Writers:
@@ -37,7 +37,7 @@ class Writers:
 
     def start(self) -> None:
         for number, busy in enumerate(self._busy):
-            self._parts.services.start(f"writer-{number}", Link(self._parts.address), partial(self._turn, busy))
+            self._parts.services.start(f"writer-{number}", self._parts.link(), partial(self._turn, busy))
         self._hand.outbox.put(None)
 
     def wake(self) -> None:
@@ -63,9 +63,8 @@ class Writers:
         except DatabaseError:
             for held in batch:
                 self._hand.outbox.put(held)
-            self._hand.hungry = True
-            self._hand.outbox.put(None)
             self.orphans.set()
+            self._hand.wake()
             raise
 
     def _gather(self) -> list[Held]:
@@ -136,6 +135,10 @@ class Writers:
                 self._hand.strays.add(held)
             self._hand.release(held)
             self._parts.lines.set()
+            if job and job.worker == self._parts.lease.name:  # It did apply, and the reply was lost.
+                self.orphans.set()
+            elif job and (move := held.move) and _came_of(job, move):
+                self._parts.moved(held.job, move, job)
         elif job.seq == held.job.seq:  # Someone has it locked.
             self._hand.postponed.append(held)
         else:
@@ -168,6 +171,7 @@ class Writers:
         for held in running:
             if (held.job.id, held.job.token) not in ours:
                 self._executor.give_up(held, None)
+                self._hand.wake()
 
     def _adopt_orphans(self, session: Session) -> None:
         """Run the jobs of a claim or a commit whose reply was lost. None of their code has run."""
@@ -194,6 +198,7 @@ class Writers:
                     self._write_late(session, held, held.late)
                     self._hand.strays.discard(held)
                     self._parts.lines.set()
+                    self._hand.wake()
         finally:
             self._strays.release()
 
@@ -222,4 +227,8 @@ class Writers:
             self._write_late(session, held, held.late)
             return
         self._parts.log.events.warning("late_result", **place(began))
-        self._hand.hint()
+
+
+def _came_of(job: Row, move: Move) -> bool:
+    """Whether the job is as this move would have left it. A cancel or a rescue leaves it with another error."""
+    return (job.token, job.status, job.error) == (move.job.token + 1, move.job.status, move.job.error)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,23 +20,33 @@ _DEFAULTS = {
     "keepalives_count": 3,
     "fallback_application_name": "stepworker",
 }
-# Lost connections, rollbacks, shortages, shutdowns, a read-only server, an idle transaction ended, a lock not had.
-_PASSING = ("08", "40", "53", "57", "58", "25006", "25P03", "55P03")
+# Lost connections, rollbacks, shortages, shutdowns, a read-only server, a transaction timed out, a lock not had.
+_PASSING = ("08", "40", "53", "57", "58", "25006", "25P03", "25P04", "55P03")
 
 
 class Connection(psycopg.Connection[Any]):
     """Gives up on a server that is silent for `patience` seconds. Keepalives miss a proxy that stops forwarding."""
 
     patience: float | None = None
+    preamble: tuple[str, ...] | None = None  # settings to repeat in each transaction; None until it has been set up
 
-    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        if timeout is not None or self.patience is None:
-            return super().wait(gen, interval, timeout)
+    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().wait(self._bounded(gen, self.patience) if self.patience else gen, *args, **kwargs)
+
+    def _bounded(self, operation: Generator[Any, Any, Any], seconds: float) -> Generator[Any, Any, Any]:
+        """psycopg resumes an operation when its socket is ready, and ten times a second when it is not."""
+        heard = time.monotonic()
         try:
-            return super().wait(gen, interval, self.patience)
-        except psycopg.errors._WaitTimeout:
-            self.pgconn.finish()
-            raise psycopg.OperationalError(f"the server gave no answer in {self.patience:g} seconds") from None
+            wanted = next(operation)
+            while True:
+                if ready := (yield wanted):
+                    heard = time.monotonic()
+                elif time.monotonic() > heard + seconds:
+                    self.close()
+                    raise psycopg.OperationalError(f"the server gave no answer in {seconds:g} seconds")
+                wanted = operation.send(ready)
+        except StopIteration as end:
+            return end.value
 
 
 def parameters(url: str) -> dict[str, Any]:
@@ -43,7 +54,7 @@ def parameters(url: str) -> dict[str, Any]:
     url = re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", url)
     try:
         given = conninfo_to_dict(url)
-    except psycopg.Error:
+    except (psycopg.Error, UnicodeError):
         given = None
     # libpq's own message quotes the URL. With an unescaped "@" or "/", part of the password is taken for the address.
     if given is None or "@" in str(given.get("host", "")) + str(given.get("dbname", "")) or not _are_ports(given):
@@ -52,6 +63,8 @@ def parameters(url: str) -> dict[str, Any]:
             "with any @ / : ? % or space in the password percent-encoded"
         )
     defaults = {name: value for name, value in _DEFAULTS.items() if f"PG{name.upper()}" not in os.environ}
+    if "," in str(given.get("host", "")) and "PGTARGETSESSIONATTRS" not in os.environ:
+        defaults["target_session_attrs"] = "read-write"  # Else libpq takes the first that answers, even a standby.
     return defaults | given | {"client_encoding": "UTF8", "autocommit": True, "prepare_threshold": None}
 
 

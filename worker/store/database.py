@@ -4,20 +4,20 @@ import os
 import select
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psycopg
-from psycopg_pool import ConnectionPool, PoolTimeout
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
-from worker.errors import DatabaseUnavailable, WorkerError
+from worker.errors import DatabaseError, DatabaseUnavailable, InvalidInput, WorkerError
 from worker.local import local_url
 from worker.store.connection import Connection, parameters, translated
 from worker.store.session import Session
 from worker.store.statements import quoted
 
 _CHECKOUT_SECONDS = 60
+_SETTINGS = ("session_settings",)
 
 
 class Address:
@@ -37,22 +37,26 @@ class Address:
         return self._url
 
     def connect(self, *, patience: float | None = None) -> Connection:
-        with translated():
-            connection = Connection.connect(**parameters(self.url))
+        try:
+            with translated():
+                connection = Connection.connect(**parameters(self.url))
+        except UnicodeError:
+            raise InvalidInput("the database URL is malformed: its host is not a valid name") from None
         connection.patience = patience
         return connection
 
 
 def open_session(connection: Connection, schema: str, settings: tuple[str, ...]) -> Session:
     """Apply settings for good on a direct connection, and in each transaction behind a pooler."""
-    session = Session(connection, schema)
-    # A pooler makes up the process id that it reports on connecting.
-    if session.value("session_pid") != connection.info.backend_pid:
-        return Session(connection, schema, preamble=settings)
-    for name in ("session_isolation", *settings):
-        session.all(name, local=False)
-    connection.prepare_threshold = 1
-    return session
+    if connection.preamble is None:
+        session = Session(connection, schema)
+        # A pooler makes up the process id that it reports on connecting.
+        if direct := session.value("session_pid") == connection.info.backend_pid:
+            for name in ("session_isolation", *settings):
+                session.all(name, local=False)
+            connection.prepare_threshold = 1
+        connection.preamble = () if direct else settings
+    return Session(connection, schema, preamble=connection.preamble)
 
 
 class Link:
@@ -67,14 +71,14 @@ class Link:
         if self._session is None:
             connection = self._address.connect(patience=self._patience)
             try:
-                self._session = open_session(connection, self._address.schema, ("session_settings", "session_plans"))
+                self._session = open_session(connection, self._address.schema, (*_SETTINGS, "session_plans"))
             except BaseException:
                 connection.close()
                 raise
         try:
             yield self._session
-        except DatabaseUnavailable:
-            self.close()  # Also when it is alive but read-only: the next connection may find the new primary.
+        except DatabaseError:
+            self.close()  # Also when it is alive: it may be read-only, or hold plans that a migration has outdated.
             raise
 
     def close(self) -> None:
@@ -88,37 +92,45 @@ class Pool:
 
     def __init__(self, address: Address, *, size: int = 10, patience: float | None = None, plain: bool = False) -> None:
         self._address, self._size, self._patience, self._plain = address, size, patience, plain
-        self._lock = threading.Lock()
-        self._pool: ConnectionPool[Connection] | None = None
-        self._pid = 0
-        self._sessions: dict[int, Session] = {}
+        self._start_afresh()
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        pool = self._open()
-        connection = self._checkout(pool)
+        pool, connection = self._checkout()
         try:
-            session = self._sessions.get(id(connection))
-            if session is None or session.connection is not connection:
-                session = self._adopt(connection)
-            yield session
+            connection.patience, schema = self._patience, self._address.schema
+            yield Session(connection, schema) if self._plain else open_session(connection, schema, _SETTINGS)
         except DatabaseUnavailable:
-            connection.close()
+            self._retire(pool)  # Whatever is wrong with this connection is wrong with the idle ones too.
             raise
         finally:
             pool.putconn(connection)
 
     def close(self) -> None:
+        """It opens again if it is used again."""
+        if self._pool and self._pid == os.getpid():
+            self._retire(self._pool)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._pool: ConnectionPool[Connection] | None = None
+        self._close_pool: Callable[[], object] = lambda: None
+        self._pid = os.getpid()
+
+    def _retire(self, pool: "ConnectionPool[Connection]") -> None:
         with self._lock:
-            pool, self._pool = self._pool, None
-        if pool and self._pid == os.getpid():
-            pool.close(timeout=1)
+            if self._pool is not pool:
+                return
+            self._pool, close = None, self._close_pool
+        close()
 
     def _open(self) -> "ConnectionPool[Connection]":
+        if self._pid != os.getpid():  # A forked child must share neither its parent's sockets nor its locks.
+            self._start_afresh()
+        if self._pool is None:
+            self._address.connect().close()  # The pool would hide the reason for a failure.
         with self._lock:
-            if self._pool is None or self._pid != os.getpid():  # A forked child must not share its parent's sockets.
-                self._address.connect().close()  # The pool would hide the reason for a failure.
-                self._pid = os.getpid()
+            if self._pool is None:
                 self._pool = ConnectionPool(
                     kwargs=parameters(self._address.url),
                     connection_class=Connection,
@@ -129,35 +141,26 @@ class Pool:
                     name="stepworker",
                     open=True,
                 )
-                weakref.finalize(self, _close_if_ours, self._pool, self._pid)
+                # This also runs at exit, which psycopg's own clean-up would delay by seconds.
+                self._close_pool = weakref.finalize(self, _close_if_ours, self._pool, self._pid)
             return self._pool
 
-    def _checkout(self, pool: "ConnectionPool[Connection]") -> Connection:
-        for _ in range(_CHECKOUT_SECONDS + self._size):
+    def _checkout(self) -> tuple["ConnectionPool[Connection]", Connection]:
+        for _ in range(_CHECKOUT_SECONDS):
+            pool = self._open()
             try:
                 connection = pool.getconn(timeout=1)
+            except PoolClosed:
+                continue
             except PoolTimeout:
                 if pool.get_stats()["pool_size"] < self._size:
                     self._address.connect().close()
                 continue
-            except psycopg.Error as error:
-                raise DatabaseUnavailable(f"the connections have been closed: {error}") from None
             if not _has_spoken(connection):
-                return connection
-            connection.close()
+                return pool, connection
+            self._retire(pool)
             pool.putconn(connection)
         raise DatabaseUnavailable(f"all {self._size} connections to the database stayed busy for a minute")
-
-    def _adopt(self, connection: Connection) -> Session:
-        connection.patience = self._patience
-        schema = self._address.schema
-        session = (
-            Session(connection, schema) if self._plain else open_session(connection, schema, ("session_settings",))
-        )
-        with self._lock:
-            self._sessions = {key: each for key, each in self._sessions.items() if not each.connection.closed}
-            self._sessions[id(connection)] = session
-        return session
 
 
 def _has_spoken(connection: Connection) -> bool:

@@ -87,7 +87,7 @@ def _apply(session: Session, migration: Migration) -> bool:
                 session.execute(migration.script(session.schema).encode())
                 return True
         except DatabaseUnavailable as error:
-            if error.sqlstate != "55P03":
+            if error.sqlstate not in ("55P03", "40P01"):  # It timed out on a lock, or was in a deadlock.
                 raise
             time.sleep(1)
     raise SchemaError(

@@ -62,3 +62,9 @@ create table worker.migrations (
 
 -- name: transaction_isolation
 set transaction isolation level read committed;
+
+-- name: transaction_limits
+-- The locks of a step's transaction must not outlast its timeout, though its worker be frozen or gone.
+select set_config('idle_in_transaction_session_timeout', ms, true),
+    set_config('statement_timeout', coalesce(nullif(current_setting('statement_timeout'), '0'), ms), true)
+from (select least(%(seconds)s::float8 * 1000, 2e9)::integer::text) as longest (ms);

@@ -16,6 +16,8 @@ returning true;
 update worker.workers set ended_at = now() where name = %(name)s and ended_at is null;
 
 -- name: worker_holdings
+-- The empty write makes a standby refuse this. Its stale answer would have a worker start finished attempts again.
+with primary_only as (update worker.workers set ended_at = ended_at where false)
 select id, token from worker.jobs where status = 'running' and worker = %(name)s::text;
 
 -- name: worker_is_alive
@@ -27,7 +29,7 @@ exists (select from worker.workers w where w.name = j.worker and w.ended_at is n
 update worker.workers set ended_at = now()
 where name in (
     select name from worker.workers
-    where ended_at is null and expires_at < now()
+    where ended_at is null and expires_at < now() and name <> %(name)s::text
         and pg_postmaster_start_time() < now() - make_interval(secs => %(grace)s::float8)
     for no key update skip locked)
 returning name;

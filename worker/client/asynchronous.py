@@ -55,6 +55,13 @@ class AsyncClient:
     pauses = _awaitable(Client.pauses)
     limits = _awaitable(Client.limits)
     override_limit = _awaitable(Client.override_limit)
+    verify_audit = _awaitable(Client.verify_audit)
+    seal_audit = _awaitable(Client.seal_audit)
+    export_audit = _awaitable(Client.export_audit)
+    plan_erase = _awaitable(Client.plan_erase)
+    erase = _awaitable(Client.erase)
+    plan_prune = _awaitable(Client.plan_prune)
+    prune = _awaitable(Client.prune)
 
     async def wait(self, job: JobRef, *, timeout: Duration | None = 30) -> Job:  # noqa: ASYNC109
         """Return the job once it has finished or is in doubt. Holds no thread while it sleeps."""

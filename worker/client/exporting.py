@@ -1,0 +1,122 @@
+"""Writing the logs out as JSON Lines or CSV."""
+
+import csv
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TextIO, TypeVar
+
+import msgspec
+
+from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, workflow_names
+from worker.errors import InvalidInput, NotFound
+from worker.store.session import Session
+from worker.workflow.values import Duration, hint, moment, seconds, text
+
+Format = Literal["jsonl", "csv"]
+T = TypeVar("T")
+
+_BATCH_EVENTS = 2000
+_JSON_COLUMNS = ("input_state", "output_state", "detail")
+_HEX_COLUMNS = ("idempotency_key", "salt", "digest", "hash")
+
+
+class Exporting(Base):
+    def export_audit(
+        self,
+        file: TextIO,
+        *,
+        format: Format = "jsonl",
+        workflow: WorkflowRef | None = None,
+        job: JobRef | None = None,
+        subject: str | None = None,
+        since: datetime | Duration | None = None,
+        operators: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> int:
+        """Write a row for each event, and say how many. Filters choose whole jobs, so each chain can be checked.
+
+        With `operators`, write the operators' log instead. `progress` is told the number of events in each batch.
+        """
+        if operators and any(each is not None for each in (workflow, job, subject, since)):
+            raise InvalidInput("the operators' log is one chain and is exported whole: leave out the filters")
+        if isinstance(since, datetime):
+            moment(since, "since")
+        elif since is not None:
+            since = datetime.now(UTC) - timedelta(seconds=seconds(since, "since"))
+        filters: dict[str, Any] = {
+            "workflow": None if workflow is None else name_of(workflow),
+            "subject": None if subject is None else text(subject, "a subject"),
+            "since": since,
+        }
+        writer = Writer(file, format)
+        with self._session(patience=None) as session:
+            filters["job"] = None if job is None else get(session, job_id(session, job)).id
+            for rows in _operator_events(session) if operators else _job_events(session, filters):
+                writer.write(rows)
+                if progress:
+                    progress(len(rows))
+            if not writer.count and (name := filters["workflow"]) and name not in (known := workflow_names(session)):
+                raise NotFound(f"there is no workflow named {name!r}; {hint(name, known)}")
+        return writer.count
+
+
+class Writer:
+    def __init__(self, file: TextIO, format: Format) -> None:
+        if format not in ("jsonl", "csv"):
+            raise InvalidInput(f"the format is 'jsonl' or 'csv', not {format!r}")
+        self.count = 0
+        self._file = file
+        self._csv = csv.writer(file) if format == "csv" else None
+
+    def write(self, rows: Iterable[dict[str, Any]]) -> None:
+        for row in rows:
+            if self._csv:
+                if not self.count:
+                    self._csv.writerow(row)
+                self._csv.writerow(map(_cell, row, row.values()))
+            else:
+                raw = {name: msgspec.Raw(row[name]) for name in _JSON_COLUMNS if row.get(name) is not None}
+                self._file.write(f"{msgspec.json.encode(row | raw).decode()}\n")
+            self.count += 1
+
+
+def batches(items: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+    """Group (item, its number of events), so that memory and transactions stay small."""
+    batch, size = [], 0
+    for item, events in items:
+        batch.append(item)
+        size += events
+        if size >= _BATCH_EVENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _job_events(session: Session, filters: dict[str, Any]) -> Iterator[list[dict[str, Any]]]:
+    after = 0
+    while True:
+        with session.transaction():
+            session.all("plans_custom")
+            jobs = session.all("export_jobs", after=after, **filters)
+        if not jobs:
+            return
+        for ids in batches(jobs):
+            yield session.dicts("export_events", ids=ids)
+        after = jobs[-1][0]
+
+
+def _operator_events(session: Session) -> Iterator[list[dict[str, Any]]]:
+    after = 0
+    while rows := session.dicts("export_operator_events", after=after):
+        yield rows
+        after = rows[-1]["seq"]
+
+
+def _cell(column: str, value: Any) -> Any:
+    """A spreadsheet would run "=1+1" and turn "007" into 7. One leading apostrophe stops both, and is easy to undo."""
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, str) and column not in _HEX_COLUMNS and not (value[:1].isalpha() or value[:1] == "{"):
+        return f"'{value}"
+    return value

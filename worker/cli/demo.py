@@ -95,7 +95,7 @@ def _suggest(ending: Ending, database_url: str | None, schema: str) -> None:
             f"signal {ending.waiting} nurse_review '{{\"approved\": false}}'",
             "run --app worker.demo.prior_auth --until-idle",
         ),
-        "The console, in your browser": worker("ui --allow-actions"),
+        "The console: this prints a link to open in your browser": worker("ui --allow-actions"),
     }
     if not database_url:
         suggestions["The database runs until you stop it"] = [f"{program} db stop"]

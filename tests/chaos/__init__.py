@@ -1,0 +1,1 @@
+"""A seeded storm of faults over the prior-authorisation workflow, and a checker for what it leaves."""

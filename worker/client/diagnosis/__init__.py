@@ -6,7 +6,7 @@ from worker.client.diagnosis import installation, server
 from worker.client.diagnosis.finding import Examination, Finding
 from worker.errors import DatabaseError, DatabaseUnavailable, SchemaError
 from worker.store import migrate
-from worker.store.database import Address
+from worker.store.database import Address, open_session
 from worker.store.session import Session
 
 # Each check, and what to say if it finds nothing.
@@ -22,7 +22,7 @@ _SERVER: _Checks = {
 _INSTALLATION: _Checks = {
     installation.privileges: "this role can run workers, and cannot edit the log",
     installation.guard: "the logs are append-only",
-    installation.service: "no job lacks a worker",
+    installation.service: "no job is stuck for want of a worker",
     installation.doubts: "no job is in doubt",
     installation.pauses: "nothing is paused",
     installation.schedules: "no schedule is failing",
@@ -35,8 +35,8 @@ def diagnose(address: Address, *, long_transaction: float) -> Iterator[tuple[str
     """The name of each check with what it found: one finding if all is well, else one for each trouble."""
     try:
         with address.connect(patience=60) as connection:
-            session = Session(connection, address.schema)
-            settings = dict(session.all("doctor_settings"))
+            settings = dict(Session(connection, address.schema).all("doctor_settings"))
+            session = open_session(connection, address.schema, ("session_settings",))
             yield "connection", Finding("ok", f"PostgreSQL {settings['server_version']}")
             yield "schema", (schema := _schema(session))
             if schema.level != "ok":  # Even a short transaction can be in the way of the migration.

@@ -18,6 +18,6 @@ class Finding(NamedTuple):
 @dataclass
 class Examination:
     address: Address
-    session: Session  # has none of a worker's own settings, so it shows the server's
-    settings: dict[str, str]
+    session: Session
+    settings: dict[str, str]  # the server's, read before the session got Stepworker's own
     long_transaction: float

@@ -49,6 +49,9 @@ union all
 select e.finished_at, e.kind, e.actor, e.role, e.detail ->> 'reason', e.job_id, e.detail - 'reason'
 from worker.job_events e where e.kind in ('cancelled', 'resolved', 'resolve_refused', 'replayed', 'forked');
 comment on view worker.operator_actions is 'What people did, from both logs, apart from enqueueing and signalling.';
+create index job_events_by_people on worker.job_events (finished_at)
+    where kind in ('cancelled', 'resolved', 'resolve_refused', 'replayed', 'forked');
+create index operator_events_by_time on worker.operator_events (at);
 
 create view worker.subject_events as
 select s.subject, j.workflow, j.key, e.job_id, e.seq, e.kind, e.step_id, e.attempt, e.tool, e.finished_at as at,

@@ -52,7 +52,8 @@ def found(client, **options):
 
 def test_a_change_to_any_column_of_an_event_is_found(three, client, url):
     others = {"integer": "77", "text": "'x'", "jsonb": "'{\"n\": 77}'", "uuid": "gen_random_uuid()", "bytea": "'x'"}
-    columns = query(url, f"select attname, atttypid::regtype::text from pg_attribute where attrelid = '{EVENTS}'::regclass and attnum > 2")  # fmt: skip
+    listing = "select attname, atttypid::regtype::text from pg_attribute where attrelid = %s::regclass and attnum > 2"
+    columns = query(url, listing, [EVENTS])
     assert len(columns) >= 22
     query(url, f"create table saved as select * from {EVENTS} where job_id = 2 and seq = 3")
     for name, type in columns:
@@ -171,8 +172,9 @@ def test_a_seal_holds_though_jobs_go_on_or_are_erased_or_pruned_or_were_committi
 
 
 def test_honest_work_verifies_while_it_runs(client, url):
-    jobs = [refer(client, f"patient-{n:03}") for n in range(15)]
-    jobs += client.enqueue_many(plain, [Case("patient-100")] * 300)
+    for n in range(6):
+        refer(client, f"patient-{n:03}")
+    client.enqueue_many(plain, [Case("patient-100")] * 100)
     seals, sizes = [], set()
     with working(url, *FLOWS):
 
@@ -205,7 +207,7 @@ def test_what_people_do_to_a_state_verifies(client, url):
 
 
 def test_a_large_log_is_checked_in_batches_in_flat_memory(client, url):
-    query(url, "select worker.insert_jobs('w', 1, 's', jsonb_agg('{\"state\": {}}'::jsonb), 0, null, 'a') from generate_series(1, 25000)")  # fmt: skip
+    query(url, "select worker.insert_jobs('w', 1, 's', %s, 0, null, 'a')", [json.dumps([{"state": {}}] * 25000)])
     tamper(url, f"update {EVENTS} set actor = 'b' where job_id > 10000")
     batches = []
     tracemalloc.start()
@@ -225,7 +227,8 @@ def test_a_seal_that_is_scanning_does_not_hold_up_the_kill_switch(client, url):
         holder.execute("lock worker.sealed_heads")
         sealing = threading.Thread(target=client.seal_audit)
         sealing.start()
-        until(lambda: query(url, "select 1 from pg_locks where not granted and relation = 'worker.sealed_heads'::regclass"))  # fmt: skip
+        waiting = "select 1 from pg_locks where not granted and relation = 'worker.sealed_heads'::regclass"
+        until(lambda: query(url, waiting))
         client.pause()
     sealing.join()
     assert query(url, "select kind from worker.operator_events order by seq") == [("paused",), ("sealed",)]

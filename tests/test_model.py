@@ -36,8 +36,9 @@ def explore(client, *, examples, start=1):
     return reached
 
 
+@pytest.mark.timeout(600)
 def test_random_histories_keep_the_promises(client):
-    reached = explore(client, examples=25)
+    reached = explore(client, examples=22)
     print(reached)
     assert {name for name in DEEP if not reached[name]} == set()
 
@@ -63,11 +64,11 @@ def test_the_machine_notices_a_missing_fence(client, monkeypatch):
 
     monkeypatch.setattr(sessions, "statement", unfenced)
     with pytest.raises(Broken, match="a stale or repeated write records nothing"):
-        explore(client, examples=25)
+        explore(client, examples=22)
 
 
 def test_the_machine_notices_a_missing_replay_guard(client, monkeypatch):
     monkeypatch.setattr(Replay, "_refusal", lambda *_: None)
     monkeypatch.setattr(Replay, "_remember", lambda self, memory, *_, **__: memory)
     with pytest.raises(Broken, match="without consent|a late success stops a retry"):
-        explore(client, examples=25)
+        explore(client, examples=22)

@@ -16,6 +16,7 @@ from worker.rules.records import FINISHED, Result
 
 STEPS = [node.name for node in GRAPH.steps]
 MOST_JOBS = 4
+TROUBLE = {"submit": 1.5, "notify": 0.8}
 
 
 def move(function):
@@ -23,7 +24,7 @@ def move(function):
 
     def disturb_and_work(self):
         self.make(function)
-        for _ in range(self.dice.randrange(5)):
+        for _ in range(self.dice.randrange(7)):
             self.make(Machine.work)
 
     disturb_and_work.__name__ = function.__name__
@@ -38,7 +39,7 @@ class Machine(RuleBasedStateMachine):
         self.dice = None
         self.trouble = 0
 
-    @initialize(seed=st.integers(0, 2**32), trouble=st.sampled_from([0.5, 0.3, 0.7]))
+    @initialize(seed=st.integers(0, 2**32), trouble=st.sampled_from([0.5, 0.4, 0.6]))
     def begin(self, seed, trouble):
         self.dice, self.trouble = random.Random(seed), trouble
         self.make(Machine.add_job)
@@ -91,7 +92,7 @@ class Machine(RuleBasedStateMachine):
             elif row.doubt and row.status != "running":
                 choices += [(self.decide_doubt, row), (rig.pass_time,)]
         if not choices:
-            choices = [(self.add_job,)] if len(rig.models) < 2 and self.chance(0.3) else [(self.go_back,)]
+            choices = [(self.add_job,)] if len(rig.models) < 3 and self.chance(0.4) else [(self.go_back,)]
         if rig.strays and self.chance(0.2):
             choices = [(self.stray_returns,)]
         function, *arguments = self.pick(choices)
@@ -101,14 +102,16 @@ class Machine(RuleBasedStateMachine):
         if len(self.rig.models) < MOST_JOBS:
             job = self.client.enqueue(flow, {})
             self.rig.models[job.id] = JobModel(job.id, Family(), {})
+            if self.chance(0.3):
+                self.send(job, None)
 
     def claim(self):
         self.rig.claim(self.pick(self.rig.workers))
 
     def finish(self, ticket):
         if ticket.began.started_at:
-            troubled = self.chance(self.trouble if ticket.began.step_id in ONCE else self.trouble / 4)
-            if troubled and self.chance(0.25):
+            troubled = self.chance(self.trouble * TROUBLE.get(ticket.began.step_id, 0.2))
+            if troubled and self.chance(0.1 if ticket.began.doubt else 0.25):
                 return self.lose(ticket.began.worker)
             ticket.result = self.outcome(ticket, troubled)
         written = self.rig.commit(ticket)
@@ -120,7 +123,7 @@ class Machine(RuleBasedStateMachine):
     def outcome(self, ticket, troubled):
         """Any ending that is true to what the portal has seen."""
         if ticket.began.doubt:
-            if troubled and self.chance(0.4):
+            if troubled and self.chance(0.3):
                 return Result(self.pick(["raised", "raised", "fail", "interrupted"]), "the portal is down")
             return self.returned(ticket) if ticket.found else Result("not_done", "not found")
         ending = self.pick(["raised"] * 3 + ["timeout"] * 3 + ["not_done", "fail", "unstorable", "interrupted"])
@@ -147,7 +150,7 @@ class Machine(RuleBasedStateMachine):
 
     def target(self, step):
         targets = GRAPH.nodes[step].to
-        return self.pick(targets) if self.chance(self.trouble) else targets[0]
+        return self.pick(targets) if self.chance(self.trouble * 0.7) else targets[0]
 
     def maybe_land(self, ticket):
         if ticket.request == "under way" and self.chance(0.4):
@@ -246,7 +249,7 @@ class Machine(RuleBasedStateMachine):
             # Like an operator, read the plan and answer it, though not always in full.
             for repeat in self.client.plan_replay(row.id, **options).repeats:
                 if self.chance(0.9):
-                    choices[repeat.step] = "keep" if repeat.can_keep and self.chance(0.65) else "redo"
+                    choices[repeat.step] = "keep" if repeat.can_keep and self.chance(0.6) else "redo"
             redo, keep = ({each for each in choices if choices[each] == choice} for choice in ("redo", "keep"))
             created.extend((self.client.replay(row.id, redo=redo, keep=keep, **options).id, redo, keep))
 

@@ -124,6 +124,7 @@ class Rig:
             "run_at = case status when 'scheduled' then now() else run_at end where status <> 'running'",
             seconds=2 * HOUR,
         )
+        self.session.all("upkeep_tick")
         busy = {ticket.model for ticket in self.held}
         for ticket in self.requests:
             if ticket.request == "under way" and not ticket.running and ticket.model not in busy:
@@ -141,7 +142,9 @@ class Rig:
                from worker.jobs j, lateral (
                    select count(*), json_agg(json_build_array(step_id, visit, attempt, kind))
                        filter (where kind in ('succeeded', 'failed', 'lost', 'interrupted')) as attempts
-                   from worker.job_events where job_id = j.id) e"""
+                   from worker.job_events where job_id = j.id) e
+               where j.workflow = %(workflow)s""",
+            workflow=flow.name,  # With a parameter it is planned only once.
         )
         promise(sorted(each[0] for each in found) == sorted(self.models), "no job is lost", found)
         for id, has_timer, log_is_whole, attempts, reason in found:

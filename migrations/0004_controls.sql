@@ -1,14 +1,18 @@
 -- The kill switch, limits, and the view that says why a job is not running.
 
--- A pause holds under every name that its step has or had, so a deploy that renames the step does not lift it.
+-- Every name that a step has or had, in any published version.
+create function worker.step_names(workflow text, step text) returns setof text language sql stable strict rows 1
+begin atomic
+    select jsonb_array_elements_text(s.node -> 'names')
+    from worker.workflows w cross join jsonb_array_elements(w.graph -> 'steps') as s (node)
+    where w.name = workflow and s.node -> 'names' ? step;
+end;
+
+-- A deploy that renames a step does not lift its pause.
 create view worker.paused_steps as
 select p.workflow, p.step_id from worker.pauses p
 union
-select p.workflow, jsonb_array_elements_text(s.step -> 'names')
-from worker.pauses p
-join worker.workflows w on w.name = p.workflow
-cross join jsonb_array_elements(w.graph -> 'steps') as s (step)
-where s.step -> 'names' ? p.step_id;
+select p.workflow, worker.step_names(p.workflow, p.step_id) from worker.pauses p;
 
 -- Every statement that starts an attempt calls this first. The lock lasts until it commits, and pause takes the same
 -- lock exclusively. Being volatile, the function reads with a snapshot taken after the lock. So a start either
@@ -34,10 +38,11 @@ create function worker.pause(
 #variable_conflict use_variable
 begin
     -- A misspelt kill switch must not seem to work.
-    if workflow is not null and exists (select from worker.workflows) and not exists (
-        select from worker.workflows w cross join jsonb_array_elements(w.graph -> 'steps') as s (node)
-        where w.name = workflow and (step is null or s.node -> 'names' ? step)
-    ) and (step is not null or not exists (select from worker.jobs j where j.workflow = workflow)) then
+    if workflow is not null and exists (select from worker.workflows) and not (case
+        when step is not null then exists (select from worker.step_names(workflow, step))
+        else exists (select from worker.workflows w where w.name = workflow)
+            or exists (select from worker.jobs j where j.workflow = workflow)
+    end) then
         raise exception 'nothing was paused: no worker has published %', concat_ws(' ', workflow, 'step ' || step)
             using errcode = 'invalid_parameter_value';
     end if;
@@ -104,8 +109,8 @@ select j.id, j.workflow, j.key, j.status, j.step_id, j.attempt,
             when exists (select from worker.workers r where r.name = j.worker and r.expires_at > now())
                 then 'running on ' || j.worker
             else 'its worker is lost: the next worker rescues it' end
-        when exists (select from worker.paused_steps p where coalesce(p.workflow = j.workflow, true)
-                     and coalesce(p.step_id = j.step_id, p.step_id is null)) and j.status <> 'waiting' then 'paused'
+        when j.status <> 'waiting' and array['/', j.workflow || '/', j.workflow || '/' || j.step_id]
+            && array(select concat(p.workflow, '/', p.step_id) from worker.paused_steps p) then 'paused'
         when j.status = 'waiting' and (j.memory -> 'children' ->> 'step_number')::integer = j.step_number
             and exists (select from worker.jobs c where c.parent_id = j.id and c.finished_at is null)
             then 'awaiting its child jobs'

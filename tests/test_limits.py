@@ -36,8 +36,8 @@ def test_no_window_exceeds_the_rate_across_workers_and_retries_count(url, client
     start_together(spawn, client, url, 3, tmp_path)
     until(lambda: not unfinished(url))
     for insurer in "ab":
-        found = "select started_at from worker.job_events where step_id = 'call' and input_state ->> 'insurer' = %s order by 1"
-        starts = [start for (start,) in query(url, found, [insurer])]
+        found = "select started_at from worker.job_events where step_id = 'call' and input_state ->> 'insurer' = %s"
+        starts = sorted(start for (start,) in query(url, found, [insurer]))
         assert len(starts) == 32
         assert all((late - early).total_seconds() > 0.5 for early, late in zip(starts, starts[8:], strict=False))
 

@@ -85,15 +85,8 @@ def test_a_worker_that_has_lost_the_job_commits_nothing(url, client, ledger):
         go.set()
         client.replay(job)
         reaches(client, job, "succeeded")
-        until(
-            lambda: (
-                query(
-                    url,
-                    "select 1 from pg_locks where relation = 'ledger'::regclass and database = (select oid from pg_database where datname = current_database())",
-                )
-                == []
-            )
-        )
+        open_transactions = "select 1 from pg_stat_activity where datname = current_database() and query like 'insert%'"
+        until(lambda: not query(url, open_transactions))
     assert ledger() == [2]
 
 

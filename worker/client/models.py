@@ -42,6 +42,8 @@ class Event:
     step_id: str | None
     visit: int
     attempt: int
+    step_number: int
+    version: int
     started_at: datetime
     finished_at: datetime
     actor: str | None

@@ -26,8 +26,10 @@ def find(value: Any, again: Any = _UNKNOWN) -> str | None:
     return _find(value, again, "", ())
 
 
-def misshapen(value: Any) -> bool:
-    """Whether a value without cycles is too deep or has a stray attribute. Far quicker than `find`."""
+def misshapen(value: Any, data: bytes) -> bool:
+    """Whether a value, whose JSON is `data`, is too deep or has a stray attribute. Far quicker than `find`."""
+    if data.find(b"{", 1) < 0 and data.count(b"[") < MAX_DEPTH:
+        return _stray_attribute(value) is not None
     level = [value]
     for _ in range(MAX_DEPTH):
         inner: list[Any] = []
@@ -80,7 +82,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
     if (declared := getattr(type(value), "__dataclass_fields__", None)) is not None:
         # Most dataclasses hold exactly their fields, and this is on the path of every step.
         if getattr(value, "__dict__", {}).keys() == declared.keys():
-            return vars(value)
+            return dict(vars(value))
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return value

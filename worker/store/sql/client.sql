@@ -46,8 +46,9 @@ select set_config('plan_cache_mode', 'force_custom_plan', true);
 
 -- name: events_list
 -- The fields of client.models.Event, in its order.
-select job_id, seq, kind, step_id, visit, attempt, started_at, finished_at, actor, role, code_version, next_step, once,
-    outcome, idempotency_key::text, tool, error, coalesce(detail, '{}'), input_state, output_state
+select job_id, seq, kind, step_id, visit, attempt, step_number, version, started_at, finished_at, actor, role,
+    code_version, next_step, once, outcome, idempotency_key::text, tool, error, coalesce(detail, '{}'),
+    input_state, output_state
 from worker.job_events where job_id = %(id)s::bigint order by seq;
 
 -- name: workflow_names

@@ -1,0 +1,205 @@
+"""Measures Stepworker beside its peers on a private PostgreSQL with durable commits. See docs/performance.md."""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import chart
+from psycopg.conninfo import conninfo_to_dict
+from workload import sql
+
+from worker.local import Cluster
+
+
+class Bench:
+    def __init__(self, server, rounds):
+        self.server, self.rounds = server, rounds
+        self.url = server.replace(f"/{conninfo_to_dict(server)['dbname']}", "/bench", 1)
+
+    def once(self, function, **arguments):
+        """Each measurement has a process and a database of its own."""
+        sql(self.server, "create database bench")
+        try:
+            sql(self.server, "checkpoint")
+            command = [sys.executable, __file__, "--child", function, self.url, json.dumps(arguments)]
+            child = subprocess.run(command, capture_output=True, text=True, check=False)
+        finally:
+            sql(self.server, "drop database bench with (force)")
+        if child.returncode:
+            sys.exit(f"{function} failed:\n{child.stderr[-3000:]}")
+        return json.loads(child.stdout.splitlines()[-1])
+
+    def medians(self, entries):
+        """The rounds are interleaved, so that a noisy minute falls on all alike."""
+        rounds = [{name: self.once(f, **given) for name, (f, given) in entries.items()} for _ in range(self.rounds)]
+        found = {}
+        for name in entries:
+            results = [each[name] if isinstance(each[name], dict) else {"rate": each[name]} for each in rounds]
+            found[name] = {key: median(result[key] for result in results) for key in results[0]}
+            spreads = ((key, sorted(result[key] for result in results)) for key in results[0])
+            print(
+                f"  {name:34}",
+                *(f"{key} {figure(median(v))} ({figure(v[0])} to {figure(v[-1])}) " for key, v in spreads),
+            )
+        return found
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def judge(what, value, *, least=None, most=None):
+    met = value >= least if most is None else value <= most
+    goal = f"at least {least}" if most is None else f"at most {most}"
+    print(f"  {'ok    ' if met else 'MISSED'} {what}: {figure(value)} (goal: {goal})")
+
+
+def steps(bench, chart_path=None):
+    """Six-step jobs, steps a second"""
+    entries = {
+        "Stepworker": ("ours.worker", {}),
+        "Stepworker, async steps": ("ours.worker", {"style": "async"}),
+        "Stepworker, once steps": ("ours.worker", {"style": "once"}),
+        "Stepworker, worker run": ("processes.drain", {}),
+        "Stepworker, default settings": ("ours.worker", {"concurrency": None, "jobs": 4000}),
+        "Burr": ("peers.burr", {}),
+        "Absurd": ("peers.absurd", {}),
+        "DBOS": ("peers.dbos", {}),
+        "bare append": ("peers.bare_append", {}),
+    }
+    rates = {name: found["rate"] for name, found in bench.medians(entries).items()}
+    for peer, least in (("Burr", 5), ("Absurd", 10), ("DBOS", 20)):
+        judge(f"times {peer}", rates["Stepworker"] / rates[peer], least=least)
+    for style in ("async", "once"):
+        judge(
+            f"{style} steps, share of def steps", rates[f"Stepworker, {style} steps"] / rates["Stepworker"], least=0.75
+        )
+    judge("worker run with its logging, times Burr", rates["Stepworker, worker run"] / rates["Burr"], least=5)
+    judge("default settings, times Burr", rates["Stepworker, default settings"] / rates["Burr"], least=2.5)
+    print(f"         share of the bare append: {rates['Stepworker'] / rates.pop('bare append'):.2f}")
+    if chart_path:
+        chart_path.write_text(chart.bars("Durable steps a second, one process on two cores", rates))
+
+
+def queue(bench):
+    """One-step jobs a second, enqueueing, and milliseconds from enqueue to the first step"""
+    found = bench.medians(
+        {
+            "Stepworker": ("ours.worker", {"steps": 1, "jobs": 20000, "concurrency": 500}),
+            "PGQueuer": ("peers.pgqueuer", {}),
+            "enqueue_many": ("ours.enqueue_many", {}),
+            "bare insert": ("peers.bare_insert", {}),
+            "Stepworker, pickup": ("ours.pickup", {}),
+            "PGQueuer, pickup": ("peers.pgqueuer_pickup", {}),
+        }
+    )
+    judge("times PGQueuer", found["Stepworker"]["rate"] / found["PGQueuer"]["rate"], least=1.25)
+    judge(
+        "enqueue_many, share of the bare insert",
+        found["enqueue_many"]["rate"] / found["bare insert"]["rate"],
+        least=0.25,
+    )
+    for key in ("median", "p99"):
+        judge(
+            f"pickup {key}, times PGQueuer's", found["Stepworker, pickup"][key] / found["PGQueuer, pickup"][key], most=1
+        )
+
+
+def sleepers(bench):
+    """2,000 concurrent async steps that each wait 200 ms"""
+    found = bench.medians({"Stepworker": ("ours.sleepers", {})})["Stepworker"]
+    judge("share of the ideal rate", found["rate"] / 10_000, least=0.8)
+    judge("connections", found["connections"], most=6)
+
+
+def full(bench):
+    """10 million events, a million finished jobs and 500,000 that are not due"""
+    before, filled, after = (
+        bench.once("ours.worker", jobs=12000),
+        bench.once("ours.on_full_tables"),
+        bench.once("ours.worker", jobs=12000),
+    )
+    print(f"  steps a second: {figure(filled)}, and on empty tables {figure(before)} before and {figure(after)} after")
+    judge("share of the rate on empty tables", filled / median([before, after]), least=0.8)
+
+
+def growth(bench):
+    """Ten times the work"""
+    sizes = {"base": {}, "backlog": {"jobs": 40000}, "steps": {"steps": 60}, "state": {"scale": 10}}
+    found = bench.medians({name: ("processes.drain", {"jobs": 4000} | size) for name, size in sizes.items()})
+    for name in list(sizes)[1:]:
+        judge(f"ten times the {name}, times the time", found[name]["seconds"] / found["base"]["seconds"], most=10)
+    judge("ten times the backlog, times the memory", found["backlog"]["memory"] / found["base"]["memory"], most=1.1)
+
+
+def processes(bench):
+    """Worker processes on one database"""
+    found = bench.medians({f"{n} processes": ("processes.drain", {"count": n, "jobs": 20000}) for n in (1, 2, 8, 32)})
+    rates = [each["rate"] for each in found.values()]
+    judge("worst, share of the best", min(rates) / max(rates), least=0.7)
+    judge("deadlocks", sum(each["deadlocks"] for each in found.values()), most=0)
+
+
+def footprint(bench):
+    """An idle worker, bytes for each step, and start-up"""
+    idle = bench.once("processes.idle")
+    judge("idle, percent of a core", idle["cpu"], most=1)
+    judge("idle, statements a second", idle["statements"], most=2)
+    for name, conversation in (("500-byte state", False), ("conversation growing to 200 KB", True)):
+        found = bench.once("ours.storage", conversation=conversation)
+        print(f"         {name}: {figure(found['log'])} bytes of log and {figure(found['wal'])} of WAL")
+    found = bench.once("processes.help_time")
+    print(f"         worker --help: {figure(found['help'])} ms, of which Python's start is {figure(found['python'])}")
+
+
+def soak(bench):
+    """Ten minutes under full load"""
+    samples = bench.once("processes.soak")
+    for key, unit in (("rate", "steps a second"), ("memory", "peak MB"), ("indexes", "MB of hot indexes")):
+        print(f"  {unit:18}", *(f"{figure(sample[key]):>7}" for sample in samples))
+    rates = [sample["rate"] for sample in samples]
+    judge("last three minutes, share of the first three", median(rates[-3:]) / median(rates[:3]), least=0.9)
+    judge("peak MB", samples[-1]["memory"], most=100)
+
+
+SUITES = {suite.__name__: suite for suite in (steps, queue, sleepers, full, growth, processes, footprint, soak)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} or all; default: steps queue")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="where to draw the result of the suite steps")
+    given = parser.parse_args()
+    names = list(SUITES) if given.suites == ["all"] else given.suites or ["steps", "queue"]
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)!r}")
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory(prefix="stepworker-bench-") as folder:
+        cluster = Cluster(folder)
+        try:
+            bench = Bench(cluster.start(settings={"max_connections": 200}, tcp=True), given.rounds)
+            settings = (
+                "current_setting('server_version'), current_setting('fsync'), current_setting('synchronous_commit')"
+            )
+            print("PostgreSQL {}, fsync {}, synchronous_commit {}".format(*sql(bench.server, f"select {settings}")))
+            for name in names:
+                print(f"\n{SUITES[name].__doc__}")
+                SUITES[name](bench, *[given.chart] if name == "steps" else [])
+        finally:
+            cluster.stop(mode="immediate")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        module, _, function = sys.argv[2].partition(".")
+        result = getattr(importlib.import_module(module), function)(sys.argv[3], **json.loads(sys.argv[4]))
+        print(f"\n{json.dumps(result)}", flush=True)
+        os._exit(0)  # The systems' threads are still running.
+    main()

@@ -270,3 +270,14 @@ def test_an_edit_that_changes_the_subject_is_known_before_any_step_succeeds(url,
     client.replay(job, set={"patient": "right"})
     drain(url, flow)
     assert [[found.id for found in client.jobs(subject=name)] for name in ("wrong", "right")] == [[job.id]] * 2
+
+
+def test_a_step_that_never_had_an_attempt_does_not_restart_with_another_steps_key(url, client):
+    flow = Workflow("flow")
+    flow.wait(name="ask", to=END, timeout=0, on_timeout="remind")(lambda state, answer: None)
+    flow.step(name="remind", to=END)(lambda state: None)
+    job = client.enqueue(flow, {})
+    drain(url, flow)
+    client.replay(job, from_step="ask")
+    *_, reminded, replayed = client.events(job)
+    assert replayed.idempotency_key != reminded.idempotency_key

@@ -35,11 +35,11 @@ def conclude(job: Row, result: Result, graph: Graph, retry: Retry) -> Move:
 
 def abandon(job: Row, result: Result) -> Move:
     """The attempt was lost or interrupted. This goes by the job's record alone, so it needs none of the code."""
-    if job.started_at is None:
-        return Move(replace(job, status="queued"))
-    job = replace(job, losses=job.losses + (result.ending == "lost"), error=result.error)
-    if exhausted := job.losses >= LOSSES_TO_FAIL:
-        job = replace(job, error=_killer(job))
+    job = replace(job, losses=job.losses + (result.ending == "lost"))
+    exhausted = job.losses >= LOSSES_TO_FAIL
+    if job.started_at is None:  # An upgrade or a key function can kill the process too.
+        return path.stop(job, _killer(job)) if exhausted else Move(replace(job, status="queued"))
+    job = replace(job, error=_killer(job) if exhausted else result.error)
     if job.doubt:
         event = Event("reconcile_failed", job.worker, error=result.error)
         return Move(replace(job, status="in_doubt" if exhausted else "queued"), event)

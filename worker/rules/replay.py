@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from worker.errors import ReplayRefused
-from worker.rules import history
+from worker.rules import history, path
 from worker.rules.history import Descendants, Effect, Entry, Repeatable
 from worker.rules.records import FINISHED, Event, Kept, Memory, Move, Row, Signal
 from worker.workflow.graph import Graph
@@ -126,7 +126,7 @@ class Replay:
             step_number=self._number,
             visits=self._visits,
             version=self.version,
-            idempotency_key=past.key or target.idempotency_key,
+            idempotency_key=past.key or path.derive_key(target, self.step, self._visit),
             failures=0,
             losses=0,
             subject=target.subject if plan.state == self.state else None,  # A worker then asks the code again.

@@ -49,8 +49,11 @@ class Input:
 
 
 def inputs(schema: shapes.Schema) -> list[Input]:
-    """Empty if the payload is no record. It is then typed as JSON."""
-    return [Input(field) for field in shapes.fields(schema).values()]
+    """Empty if the payload is no record. It is then typed as JSON.
+
+    JSONB has lost the order in which the fields were declared, so the required ones come first.
+    """
+    return [Input(field) for field in sorted(shapes.fields(schema).values(), key=lambda f: (not f.required, f.name))]
 
 
 def payload(schema: shapes.Schema, form: Mapping[str, str]) -> Any:

@@ -123,28 +123,41 @@ def _order(rows: list[list[Box]]) -> None:
     rows[:] = min(tried, key=lambda each: each[0])[1]
 
 
+def _columns(rows: list[list[Box]]) -> list[list[Box]]:
+    """Boxes that go exactly under each other: the parts of a long arrow first, then steps that follow each other."""
+    columns = {box: [box] for row in rows for box in row}
+    for upper, lower in pairwise(rows):
+        links = [(top, bottom) for top in upper for bottom in top.below if bool(top.name) == bool(bottom.name)]
+        chosen: list[tuple[int, int]] = []
+        for top, bottom in sorted(links, key=lambda link: bool(link[0].name)):
+            a, b = upper.index(top), lower.index(bottom)
+            if all((a - c) * (b - d) > 0 for c, d in chosen):  # Columns must neither cross nor merge.
+                chosen.append((a, b))
+                columns[bottom] = columns[top]
+                columns[top].append(bottom)
+    return [column for box, column in columns.items() if column[0] is box]
+
+
 def _spread(rows: list[list[Box]]) -> None:
-    """Move each box towards its neighbours. Boxes that would overlap move as one block."""
-    for sweep in range(40):
-        for row in reversed(rows) if sweep % 2 else rows:
-            offsets = [0.0]
-            for left, right in pairwise(row):
-                offsets.append(offsets[-1] + left.reach + _GAP + right.width / 2)
-            blocks: list[list[tuple[float, float]]] = []
-            for box, offset in zip(row, offsets, strict=True):
-                # Like pulls on like, which keeps both a line of steps and a long arrow straight.
-                pulls = [(n.x - offset, 8.0 if bool(n.name) == bool(box.name) else 1.0) for n in box.above + box.below]
-                blocks.append([_centre(pulls or [(0, 1)])])
-                while len(blocks) > 1 and _centre(blocks[-2])[0] > _centre(blocks[-1])[0]:
-                    blocks[-2:] = [blocks[-2] + blocks[-1]]
-            starts = [start for block in blocks for start in [_centre(block)[0]] * len(block)]
-            for box, start, offset in zip(row, starts, offsets, strict=True):
-                box.x = start + offset
+    """Push the columns apart until nothing overlaps, then draw each towards its neighbours as far as there is room."""
+    pairs = [(left, right, left.reach + _GAP + right.width / 2) for row in rows for left, right in pairwise(row)]
+    lefts = {right: (left, room) for left, right, room in pairs}
+    rights = {left: (right, room) for left, right, room in pairs}
+    columns = _columns(rows)
 
+    def move(column: list[Box], wanted: float, *, pushing: bool) -> None:
+        least = [lefts[box][0].x + lefts[box][1] for box in column if box in lefts]
+        most = [rights[box][0].x - rights[box][1] for box in column if box in rights and not pushing]
+        x = max([min([wanted, *most]), *least])
+        for box in column:
+            box.x = x
 
-def _centre(pulls: list[tuple[float, float]]) -> tuple[float, float]:
-    weight = sum(weight for _, weight in pulls)
-    return sum(x * weight for x, weight in pulls) / weight, weight
+    while any(right.x < left.x + room for left, right, room in pairs):
+        for column in columns:
+            move(column, column[0].x, pushing=True)
+    for column in columns * 20:
+        neighbours = [other.x for box in column for other in box.above + box.below if other not in column]
+        move(column, fmean(neighbours or [column[0].x]), pushing=False)
 
 
 def _path(route: list[Box], *, downward: bool) -> str:
@@ -166,7 +179,8 @@ def _path(route: list[Box], *, downward: bool) -> str:
 
 
 def _port(box: Box, neighbours: list[Box], other: Box, downward: bool) -> float:
-    """Where an arrow meets the box: side by side with the others, in the order of their far ends."""
+    """Where an arrow meets the box: in the order of the far ends, with one that runs straight in the middle."""
     ordered = sorted(neighbours, key=lambda neighbour: neighbour.x)
     index = ordered.index(other) + (not downward and ordered.count(other) > 1)
-    return round(box.x + (index - (len(ordered) - 1) / 2) * min(22, box.width * 0.7 / len(ordered)), 1)
+    middle = next((n for n, each in enumerate(ordered) if each.x == box.x), (len(ordered) - 1) / 2)
+    return round(box.x + (index - middle) * min(22, box.width * 0.35 / max(middle, len(ordered) - 1 - middle, 1)), 1)

@@ -4,9 +4,11 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
+from os.path import commonprefix
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+import msgspec
 from flask import abort, g
 
 from worker.errors import DatabaseError
@@ -16,6 +18,7 @@ from worker.web.wording import as_json
 HIDDEN = "••••••"
 
 _SHORTEST = 3  # A shorter value is part of too many words.
+_HEAD = 20  # Errors cut long values short, so a value is known by its beginning.
 _MOST_COMPARISONS = 300_000_000  # A text that would take longer to search is hidden whole.
 
 
@@ -36,7 +39,7 @@ class Mask:
 
     def learn(self, value: Any) -> None:
         """Note what the sensitive fields hold, at any depth. Do so before any text is masked."""
-        for secret in set(self._secrets(value, False)) - self._values if self.active else ():
+        for secret in set(self._secrets(value, False)) - self._values:
             self._values.add(secret)
             quoted = (as_json(secret)[1:-1], json.dumps(secret)[1:-1], repr(secret)[1:-1])
             self._spellings |= {each.lower() for each in (secret, *quoted, quote(secret), quote_plus(secret))}
@@ -47,43 +50,52 @@ class Mask:
         if len(text) * len(self._spellings) > _MOST_COMPARISONS:
             return HIDDEN
         lower = text.lower()
-        if not (found := [each for each in self._spellings if each in lower]):
+        if not (found := [each for each in self._spellings if each[:_HEAD] in lower]):
             return text
         if len(lower) != len(text):  # A few letters grow in lower case, which would shift every place.
             text = lower
         hidden = bytearray(len(text))
         for each in found:
-            at = lower.find(each)
-            while at >= 0:
-                hidden[at : at + len(each)] = b"\1" * len(each)
-                at = lower.find(each, at + len(each))
+            end = 0
+            while (at := lower.find(each[:_HEAD], end)) >= 0:
+                end = at + len(commonprefix([each, lower[at : at + len(each)]]))  # noqa: RUF071
+                hidden[at:end] = b"\1" * (end - at)
         runs = re.finditer(b"\0+|\1+", hidden)
         return "".join(HIDDEN if run[0][0] else text[run.start() : run.end()] for run in runs)
 
-    def json(self, value: Any, *, indent: int | None = None) -> str:
-        return self.text(as_json(self._without(value) if self.active else value, indent=indent))
+    def json(self, value: Any, *, indent: int = 0) -> str:
+        return self.text(as_json(self._without(value), indent=indent))
 
-    def fields_of(
-        self, state: dict[str, Any], *, indent: int | None = None, most: int | None = None
-    ) -> list[tuple[str, str]]:
+    def fields_of(self, state: dict[str, Any], *, indent: int = 0, most: int | None = None) -> list[tuple[str, str]]:
         return [
             (self.text(name), HIDDEN if self.covers(name) and value is not None else self.json(value, indent=indent))
             for name, value in sorted(state.items())[:most]
         ]
 
+    def _worth_a_look(self, value: Any) -> bool:
+        """Whether a sensitive field may lie within. Searching the JSON is far quicker than walking it."""
+        if not (self.active and isinstance(value, dict | list)):
+            return False
+        encoded = msgspec.json.encode(value)
+        return self.fields is None or any(msgspec.json.encode(name) in encoded for name in self.fields)
+
     def _without(self, value: Any) -> Any:
+        if not self._worth_a_look(value):
+            return value
         if isinstance(value, dict):
             return {name: HIDDEN if self.covers(name) else self._without(each) for name, each in value.items()}
-        return [self._without(each) for each in value] if isinstance(value, list) else value
+        return [self._without(each) for each in value]
 
     def _secrets(self, value: Any, inside: bool) -> Iterator[str]:
+        if not (inside or self._worth_a_look(value)):
+            return
         if isinstance(value, dict):
             for name, each in value.items():
                 yield from self._secrets(each, inside or self.covers(name))
         elif isinstance(value, list):
             for each in value:
                 yield from self._secrets(each, inside)
-        elif inside and value is not None and not isinstance(value, bool) and len(str(value).strip()) >= _SHORTEST:
+        elif value is not None and not isinstance(value, bool) and len(str(value).strip()) >= _SHORTEST:
             yield str(value).strip()
 
 

@@ -1,11 +1,11 @@
 """Times, numbers and values as people read them. These are the templates' filters."""
 
-import json
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 from flask import g
 
 from worker.workflow.steps import END
@@ -43,8 +43,8 @@ def clip(text: str, longest: int = 1_000_000_000) -> str:
     return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text if len(text) <= longest else f"{text[:longest]}…")
 
 
-def as_json(value: Any, *, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent)
+def as_json(value: Any, *, indent: int = 0) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
 
 
 def sentence(text: str) -> str:

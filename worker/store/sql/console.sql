@@ -1,7 +1,7 @@
 -- The console's own reading. However many jobs there are, each statement reads a bounded number of finished ones.
 
 -- name: console_job
-j.id, j.workflow, j.key, j.status::text as status, j.step_id, j.attempt, left(j.error, 4100) as error, j.subject,
+j.id, j.workflow, j.key, j.status::text as status, j.step_id, j.attempt, j.error, j.subject,
 j.version, j.priority, j.created_at, j.updated_at, j.finished_at, j.doubt is not null as doubted
 
 -- name: console_one_job

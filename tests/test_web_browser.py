@@ -1,0 +1,181 @@
+"""The console's real work, in Chromium."""
+
+import os
+import shutil
+import threading
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from werkzeug.serving import make_server
+
+from support.console import PATIENT, TOKEN, Request, Visitor, populate
+from support.databases import query
+from support.working import drain, working
+from worker import Fail, Workflow
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = os.environ.get("WORKER_TEST_CHROMIUM") or shutil.which("chromium")
+    assert program, "these tests need chromium on PATH, or its path in WORKER_TEST_CHROMIUM"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser, url):
+    """Signed in. A script's error, a breach of the content security policy or a foreign request fails the test."""
+    with Visitor(url, actor="ops-1", allow_actions=True) as visitor:
+        server = make_server("127.0.0.1", 0, visitor.app, threaded=True)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        base, trouble = f"http://127.0.0.1:{server.port}", []
+        with browser.new_context(base_url=base) as context:
+            page = context.new_page()
+            page.clock.install()
+            page.on("pageerror", lambda error: trouble.append(error.message))
+            page.on("console", lambda line: "Content Security Policy" in line.text and trouble.append(line.text))
+            page.on("request", lambda request: request.url.startswith(base) or trouble.append(request.url))
+            page.goto(f"/?token={TOKEN}")
+            yield page
+        server.shutdown()
+        server.server_close()
+    assert trouble == []
+
+
+def click(page, name, role="link"):
+    page.get_by_role(role, name=name).first.click()
+
+
+def tab_to(page, text):
+    for _ in range(60):
+        page.keyboard.press("Tab")
+        if page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).textContent").startswith(text):
+            assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+            return
+    pytest.fail(f"the keyboard does not reach {text!r}")
+
+
+def test_find_a_failed_job_read_its_diff_and_replay_it(client, url, page):
+    world = populate(client, url)
+    page.reload()
+    page.locator(".need", has_text="failed").click()
+    click(page, f"#{world.failed}")
+    expect(page.locator(".node.current")).to_contain_text("notify")
+    expect(page.locator(".arrow.taken")).to_have_count(3)
+    expect(page.locator(".diff", has_text="covered")).to_contain_text("null → true")
+    assert PATIENT not in page.content()
+    click(page, "Reveal sensitive fields", "button")
+    expect(page.locator(".facts")).to_contain_text(PATIENT)
+    click(page, "Replay from check")
+    for step in ("review", "submit"):
+        page.get_by_role("group", name=step).get_by_label("Keep").check()
+    page.get_by_label("Reason").fill("the mail server is back")
+    click(page, "Replay from check", "button")
+    expect(page.locator("h1")).to_contain_text("queued")
+    world.mended = True
+    drain(url, world.flow)
+    page.clock.fast_forward(3000)
+    expect(page.locator("h1")).to_contain_text("succeeded")
+    assert len(world.submitted) == 3
+    assert query(url, "select kind, actor, reason from worker.operator_actions order by at") == [
+        ("revealed", "ops-1", None),
+        ("replayed", "ops-1", "the mail server is back"),
+    ]
+
+
+def test_approve_by_keyboard_then_resolve_a_doubt_and_fork(client, url, page):
+    world = populate(client, url)
+    page.goto(f"/jobs/{world.waiting}")
+    tab_to(page, "Answer")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    tab_to(page, "Yes")
+    page.keyboard.press("Space")
+    tab_to(page, "Days")
+    page.keyboard.type("14\n")
+    expect(page.locator(".payload")).to_contain_text('"days": 14')
+
+    page.get_by_role("link", name="Jobs", exact=True).first.click()
+    page.get_by_role("searchbox").fill(f"in_doubt-{PATIENT}")
+    with page.expect_navigation():
+        page.keyboard.press("Enter")
+    assert PATIENT not in page.url
+    click(page, f"#{world.in_doubt}")
+    click(page, "Resolve")
+    page.get_by_label("Yes, it did").check()
+    page.get_by_label("What the step would have stored").fill('{"receipt": "found-by-phone"}')
+    click(page, "Resolve", "button")
+    expect(page.get_by_text("The doubt was resolved")).to_be_visible()
+
+    page.goto(f"/jobs/{world.failed}/replay")
+    page.get_by_text("Change the state first").click()
+    page.get_by_label("Top-level fields").fill('{"plan": "basic"}')
+    page.get_by_label("Fork").check()
+    click(page, "Update the plan", "button")
+    page.get_by_role("group", name="review").get_by_label("Keep").check()
+    click(page, "Fork from notify", "button")
+    expect(page.locator(".facts")).to_contain_text(f"Fork of#{world.failed}")
+
+    drain(url, world.flow)
+    assert client.get(world.waiting).state["decided_by"] == "ops-1"
+    assert client.get(world.in_doubt).state["receipt"] == "found-by-phone"
+    assert [job.status for job in client.jobs()] == ["succeeded"] * 4 + ["failed"]
+
+
+def test_pull_the_kill_switch(client, url, page):
+    world = populate(client, url)
+    click(page, "Kill switch")
+    page.get_by_label("Scope").select_option(label="prior_auth / check")
+    click(page, "Pause now", "button")
+    expect(page.get_by_text("Paused.")).to_be_visible()
+    assert [(pause.workflow, pause.step, pause.actor) for pause in client.pauses()] == [
+        ("prior_auth", "check", "ops-1")
+    ]
+    for path in ("/workflows", "/workers", "/log", f"/jobs/{world.failed}", "/jobs/999", "/"):
+        page.goto(path)
+        expect(page.get_by_text("The kill switch is on")).to_be_visible()
+
+    page.get_by_role("searchbox").fill("half typed")
+    with working(url, world.flow):
+        job = client.enqueue(world.flow, Request(PATIENT))
+        page.clock.fast_forward(3000)
+        expect(page.get_by_role("row", name=f"#{job.id}")).to_contain_text("paused")
+        expect(page.get_by_role("searchbox")).to_have_value("half typed")
+    page.get_by_role("link", name="Review", exact=True).click()
+    click(page, "Resume", "button")
+    expect(page.get_by_text("The kill switch is off")).to_be_visible()
+    assert client.pauses() == []
+
+    page.wait_for_load_state()
+    page.context.clear_cookies()
+    page.clock.fast_forward(3000)
+    expect(page.get_by_text("stopped refreshing")).to_be_visible()
+
+
+def test_markup_stays_text_and_fits_a_phone(client, url, page):
+    markup = "\"'></textarea></title><img class=planted src=x onerror=window.ran=1><script>window.ran=1</script>"
+    flow = Workflow("intake", state=dict, subject=lambda state: markup)
+
+    @flow.step(name='<b class="planted">')
+    def copy(state, ctx):
+        with ctx.tool(markup, attach={markup: markup}):
+            state[markup] = [markup]
+
+    @flow.step
+    def fail(state):
+        raise Fail(markup)
+
+    job = client.enqueue(flow, {"text": markup}, key=markup, actor=markup)
+    drain(url, flow)
+    client.pause(flow, actor=markup, reason=markup)
+    page.set_viewport_size({"width": 375, "height": 700})
+    own = [f"/jobs/{job.id}{more}" for more in ("", "/state", "/events/4", "/events/5", "/replay")]
+    for path in ["/", "/log", "/pauses", "/workflow?name=intake", *own]:
+        page.goto(path)
+        assert "planted" in page.locator("main").inner_text(), path
+        assert page.evaluate("[window.ran, document.querySelector('.planted, main script')]") == [None, None], path
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375, path

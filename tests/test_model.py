@@ -9,7 +9,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from model.machine import Machine
 from model.promises import Broken
-from worker.rules.replay import Replay
+from worker.rules import history
 from worker.store import session as sessions
 
 DEEP = {
@@ -67,8 +67,16 @@ def test_the_machine_notices_a_missing_fence(client, monkeypatch):
         explore(client, examples=22)
 
 
-def test_the_machine_notices_a_missing_replay_guard(client, monkeypatch):
-    monkeypatch.setattr(Replay, "_refusal", lambda *_: None)
-    monkeypatch.setattr(Replay, "_remember", lambda self, memory, *_, **__: memory)
-    with pytest.raises(Broken, match="without consent|a late success stops a retry"):
+@pytest.mark.parametrize(
+    ("blind_to", "broken"),
+    [("once", "no effect twice without consent|a late success stops a retry"), ("wait", "an answer is not asked for")],
+)
+def test_the_machine_notices_a_missing_replay_guard(client, monkeypatch, blind_to, broken):
+    real = history.effects
+
+    def forgetful(*records):
+        return {step: visits for step, visits in real(*records).items() if blind_to != next(iter(visits.values())).kind}
+
+    monkeypatch.setattr(history, "effects", forgetful)
+    with pytest.raises(Broken, match=broken):
         explore(client, examples=22)

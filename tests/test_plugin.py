@@ -82,7 +82,7 @@ def test_the_manual_passes_in_a_new_project(pytester, monkeypatch, server_url, c
     Path("job.json").write_text(cli("show", job.id, "--json").stdout)
 
     # The developer's own database, even when named by a parameter, only lends its server.
-    monkeypatch.setenv("WORKER_TEST_DATABASE_URL", f"{server_url.split('?')[0]}?dbname=postgres")
+    monkeypatch.setenv("WORKER_TEST_DATABASE_URL", f"{server_url}{'&' if '?' in server_url else '?'}dbname=postgres")
     monkeypatch.setenv("WORKER_DATABASE_URL", url)
     monkeypatch.setenv("WORKER_SCHEMA", "theirs")
     pytester.runpytest_subprocess("-W", "error").assert_outcomes(passed=5)
@@ -164,7 +164,8 @@ def test_a_paused_job_is_at_rest(stepworker):
 def test_a_crash_in_a_once_step_leaves_what_a_kill_leaves(stepworker, when, effects):
     calls = []
     stepworker.crash("submit", when=when)
-    job = stepworker.enqueue(approval(calls), Case(), step="submit").run()
+    job = stepworker.enqueue(approval(calls), Case(), step="submit", key="case-1").run()
+    assert stepworker.client.get("approval/case-1").id == job.id
     assert (job.status, len(calls), kinds(stepworker.client, job.id)) == ("in_doubt", effects, ["enqueued", "lost"])
 
 
@@ -197,9 +198,10 @@ def test_a_crash_rolls_back_a_transaction_and_another_worker_goes_on(stepworker,
 def test_a_settle_time_is_skipped_but_running_code_is_waited_for(stepworker):
     flow, release, calls = Workflow("stuck"), threading.Event(), []
 
-    @flow.step(once=True, timeout=0.2)
-    def submit(state, ctx):
-        if ctx.attempt == 1:
+    @flow.step(once=True, timeout=0.3, retry=Retry(attempts=50))
+    def submit(state):
+        if not calls:
+            calls.append("first began")
             release.wait(60)
             calls.append("first ended")
             raise ConnectionError
@@ -207,11 +209,12 @@ def test_a_settle_time_is_skipped_but_running_code_is_waited_for(stepworker):
 
     @flow.reconcile(submit, settle=DAY)
     def find(state):
-        release.set()
+        if calls:
+            release.set()
         raise NotDone
 
     assert stepworker.enqueue(flow, {}).run().status == "succeeded"
-    assert calls[:2] == ["first ended", "second began"]
+    assert calls[:3] == ["first began", "first ended", "second began"]
 
 
 def test_a_job_that_never_rests_is_reported(stepworker):

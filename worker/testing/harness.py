@@ -12,7 +12,7 @@ from msgspec import Raw
 from worker.client import Client
 from worker.client.base import JobRef
 from worker.client.models import Event
-from worker.errors import InvalidInput, Refused
+from worker.errors import InvalidInput, KeyConflict, Refused
 from worker.rules import history
 from worker.rules.records import Status
 from worker.runtime.catalogue import Catalogue
@@ -21,7 +21,7 @@ from worker.testing import restoring
 from worker.testing.running import Crashes, When, run_to_rest
 from worker.workflow.context import Resource
 from worker.workflow.declare import Workflow, definition_of
-from worker.workflow.values import Duration, hint, seconds, whole
+from worker.workflow.values import Duration, hint, seconds, text, whole
 
 S = TypeVar("S")
 R = TypeVar("R")
@@ -47,17 +47,19 @@ class Harness:
             catalogue.publish(session)
         self._flows |= {flow.name: flow for flow in workflows}
 
-    def enqueue(self, workflow: Workflow[S], state: S, *, step: str | None = None) -> "JobHandle[S]":
+    def enqueue(
+        self, workflow: Workflow[S], state: S, *, step: str | None = None, key: str | None = None
+    ) -> "JobHandle[S]":
         """Add a job, at the start or at `step`. It runs when `run` is called."""
         self.serve(workflow)
-        if step is None:
-            return JobHandle(self, workflow, self.client.enqueue(workflow, state).id)
         flow = definition_of(workflow)
+        start = flow.graph.node(flow.graph.start if step is None else step).name
         state, data = flow.codec.accept(state)
-        items = [jobs.Item(Raw(data), subject=flow.subject_of(state))]
+        items = [jobs.Item(Raw(data), None if key is None else text(key, "a key"), flow.subject_of(state))]
         with self.client._session() as session:
-            (id,), _ = jobs.insert(session, flow.name, flow.version, flow.graph.node(step).name, items, actor="test")
-        assert id is not None
+            (id,), _ = jobs.insert(session, flow.name, flow.version, start, items, actor="test")
+        if id is None:
+            raise KeyConflict(f"this test has enqueued a job with the key {key!r} already")
         return JobHandle(self, workflow, id)
 
     def job(self, workflow: Workflow[S], job: JobRef) -> "JobHandle[S]":

@@ -2,7 +2,8 @@
 -- expressions of migrations/0002_log.sql and 0006_seals.sql are spelt out again.
 
 -- name: audit_settings
-select set_config('search_path', 'pg_catalog, pg_temp', true), set_config('timezone', 'UTC', true),
+-- The newest jobs are in no statistics yet, and a nested loop over a batch that was taken for one row would be quadratic.
+select set_config('search_path', 'pg_catalog, pg_temp', true), set_config('enable_nestloop', 'off', true),
     set_config('plan_cache_mode', 'force_custom_plan', true);
 
 -- name: audit_digest

@@ -3,7 +3,7 @@
 import io
 import subprocess
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psycopg
 import pytest
@@ -61,20 +61,25 @@ RIGHTS = {
 }
 
 
+def permitted(url, statements):
+    found = set()
+    with psycopg.connect(url) as connection:
+        for statement in statements:
+            with suppress(psycopg.errors.InsufficientPrivilege), connection.transaction(force_rollback=True):
+                connection.execute(statement)
+                found.add(statement)
+    return found
+
+
 def may(url, statement):
-    with psycopg.connect(url) as connection, connection.transaction(force_rollback=True):
-        try:
-            connection.execute(statement)
-        except psycopg.errors.InsufficientPrivilege:
-            return False
-        return True
+    return bool(permitted(url, [statement]))
 
 
 def test_what_each_role_can_and_cannot_do(empty_url):
     with logins(empty_url) as roles:
         query(roles.owner, "insert into worker.limits (name, per) values ('portal', 1)")
-        for statement, allowed in RIGHTS.items():
-            assert {role for role in ROLES if may(getattr(roles, role), statement)} == set(allowed), statement
+        for role in ROLES:
+            assert permitted(getattr(roles, role), RIGHTS) == {each for each in RIGHTS if role in RIGHTS[each]}, role
         assert not may(roles.owner, "delete from worker.job_events")
 
         writable = """select relname from pg_class where relnamespace = 'worker'::regnamespace and relkind in ('r', 'v')

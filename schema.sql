@@ -441,15 +441,19 @@ insert into worker.migrations values (3, '0003_enqueue', '98b619ae588a86eadf26b1
 
 -- The kill switch, limits, and the view that says why a job is not running.
 
--- A pause holds under every name that its step has or had, so a deploy that renames the step does not lift it.
+-- Every name that a step has or had, in any published version.
+create function worker.step_names(workflow text, step text) returns setof text language sql stable strict rows 1
+begin atomic
+    select jsonb_array_elements_text(s.node -> 'names')
+    from worker.workflows w cross join jsonb_array_elements(w.graph -> 'steps') as s (node)
+    where w.name = workflow and s.node -> 'names' ? step;
+end;
+
+-- A deploy that renames a step does not lift its pause.
 create view worker.paused_steps as
 select p.workflow, p.step_id from worker.pauses p
 union
-select p.workflow, jsonb_array_elements_text(s.step -> 'names')
-from worker.pauses p
-join worker.workflows w on w.name = p.workflow
-cross join jsonb_array_elements(w.graph -> 'steps') as s (step)
-where s.step -> 'names' ? p.step_id;
+select p.workflow, worker.step_names(p.workflow, p.step_id) from worker.pauses p;
 
 -- Every statement that starts an attempt calls this first. The lock lasts until it commits, and pause takes the same
 -- lock exclusively. Being volatile, the function reads with a snapshot taken after the lock. So a start either
@@ -475,10 +479,11 @@ create function worker.pause(
 #variable_conflict use_variable
 begin
     -- A misspelt kill switch must not seem to work.
-    if workflow is not null and exists (select from worker.workflows) and not exists (
-        select from worker.workflows w cross join jsonb_array_elements(w.graph -> 'steps') as s (node)
-        where w.name = workflow and (step is null or s.node -> 'names' ? step)
-    ) and (step is not null or not exists (select from worker.jobs j where j.workflow = workflow)) then
+    if workflow is not null and exists (select from worker.workflows) and not (case
+        when step is not null then exists (select from worker.step_names(workflow, step))
+        else exists (select from worker.workflows w where w.name = workflow)
+            or exists (select from worker.jobs j where j.workflow = workflow)
+    end) then
         raise exception 'nothing was paused: no worker has published %', concat_ws(' ', workflow, 'step ' || step)
             using errcode = 'invalid_parameter_value';
     end if;
@@ -545,8 +550,8 @@ select j.id, j.workflow, j.key, j.status, j.step_id, j.attempt,
             when exists (select from worker.workers r where r.name = j.worker and r.expires_at > now())
                 then 'running on ' || j.worker
             else 'its worker is lost: the next worker rescues it' end
-        when exists (select from worker.paused_steps p where coalesce(p.workflow = j.workflow, true)
-                     and coalesce(p.step_id = j.step_id, p.step_id is null)) and j.status <> 'waiting' then 'paused'
+        when j.status <> 'waiting' and array['/', j.workflow || '/', j.workflow || '/' || j.step_id]
+            && array(select concat(p.workflow, '/', p.step_id) from worker.paused_steps p) then 'paused'
         when j.status = 'waiting' and (j.memory -> 'children' ->> 'step_number')::integer = j.step_number
             and exists (select from worker.jobs c where c.parent_id = j.id and c.finished_at is null)
             then 'awaiting its child jobs'
@@ -570,6 +575,290 @@ where j.status = 'queued' or j.status = 'running' or j.status in ('scheduled', '
     or j.doubt is not null;
 comment on view worker.unfinished is 'Each unfinished or doubted job, why it is not running, and since when.';
 
-insert into worker.migrations values (4, '0004_controls', '947e59babc4d5233dc821ad84158f5771758b2f9336a92c93103b9bfec5e7dbb');
+insert into worker.migrations values (4, '0004_controls', 'a8605f8653422c83ce4693a545fbd2711b67b687c59893b66fab853150a4f912');
+
+-- Views that answer an auditor's questions in psql. They only rearrange the two logs; docs/audit.md has queries.
+
+create view worker.attempts as
+select e.job_id, e.seq, j.workflow, j.key, e.step_id, e.visit, e.attempt, e.kind as result, e.actor as worker,
+    e.code_version, e.started_at, e.finished_at, e.once, e.outcome, e.idempotency_key, e.error
+from worker.job_events e join worker.jobs j on j.id = e.job_id
+where e.kind in ('succeeded', 'failed', 'lost', 'interrupted');
+comment on view worker.attempts is 'Each attempt that has ended, with the worker and code version that ran it.';
+
+create view worker.tool_calls as
+select c.job_id, c.seq, j.workflow, j.key, c.step_id, c.visit, c.attempt, c.tool, c.actor as worker, c.code_version,
+    c.finished_at as called_at, r.finished_at as ended_at,
+    case when j.salt is null then 'erased' when r.kind = 'tool_returned' then 'returned'
+        when r.kind = 'tool_failed' then 'failed' else 'unknown' end as result,
+    c.detail -> 'attached' as attached_before, r.detail -> 'attached' as attached_after, r.error
+from worker.job_events c join worker.jobs j on j.id = c.job_id
+left join worker.job_events r
+    on r.job_id = c.job_id and r.kind in ('tool_returned', 'tool_failed') and r.detail -> 'call' = to_jsonb(c.seq)
+where c.kind = 'tool_called';
+comment on view worker.tool_calls is 'Each ctx.tool call. Its result is "unknown" while it runs, or if its worker died.';
+
+create view worker.signals as
+select e.job_id, e.seq, j.workflow, j.key, coalesce(e.detail ->> 'step', e.step_id) as step_id,
+    e.kind = 'signalled' as accepted, e.finished_at as at, e.actor, e.role, e.detail -> 'payload' as payload,
+    e.detail ->> 'reason' as reason, e.error as refusal
+from worker.job_events e join worker.jobs j on j.id = e.job_id
+where e.kind in ('signalled', 'signal_refused');
+comment on view worker.signals is 'Who answered which wait, and with what. The actor is a claim; the role is not.';
+
+-- A late result is on record, but it changed nothing.
+create view worker.state_changes as
+select e.job_id, e.seq, j.workflow, j.key, e.kind, e.step_id, e.attempt, e.finished_at as at, e.actor, f.field,
+    e.input_state -> f.field as old_value, e.output_state -> f.field as new_value
+from worker.job_events e join worker.jobs j on j.id = e.job_id
+cross join jsonb_object_keys(e.input_state || e.output_state) as f (field)
+where e.kind <> 'late' and e.input_state -> f.field is distinct from e.output_state -> f.field;
+comment on view worker.state_changes is 'Each top-level field of a state that a step or a person changed.';
+
+create view worker.doubts as
+select j.id as job_id, j.workflow, j.key, j.status, j.step_id, (j.doubt ->> 'attempt')::integer as attempt,
+    j.doubt ->> 'worker' as worker, (j.doubt ->> 'started_at')::timestamptz as started_at, j.stopped_at,
+    j.idempotency_key, j.doubt ->> 'error' as error
+from worker.jobs j where j.doubt is not null;
+comment on view worker.doubts is 'Each once attempt of which nobody knows yet whether it took effect.';
+
+create view worker.operator_actions as
+select o.at, o.kind, o.actor, o.role, o.reason, null::bigint as job_id, o.detail from worker.operator_events o
+union all
+select e.finished_at, e.kind, e.actor, e.role, e.detail ->> 'reason', e.job_id, e.detail - 'reason'
+from worker.job_events e where e.kind in ('cancelled', 'resolved', 'resolve_refused', 'replayed', 'forked');
+comment on view worker.operator_actions is 'What people did, from both logs, apart from enqueueing and signalling.';
+create index job_events_by_people on worker.job_events (finished_at)
+    where kind in ('cancelled', 'resolved', 'resolve_refused', 'replayed', 'forked');
+create index operator_events_by_time on worker.operator_events (at);
+
+create view worker.subject_events as
+select s.subject, j.workflow, j.key, e.job_id, e.seq, e.kind, e.step_id, e.attempt, e.tool, e.finished_at as at,
+    e.actor, e.role, e.input_state, e.output_state, e.error, e.detail
+from worker.job_subjects s join worker.jobs j on j.id = s.job_id join worker.job_events e on e.job_id = s.job_id;
+comment on view worker.subject_events is 'Every event of every job that holds a subject''s data, or once did.';
+
+-- Lets the console record that someone looked at masked fields, also under a role that can write nothing else.
+create function worker.log_reveal(job_id bigint, fields text[], actor text) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+begin
+    if job_id is null or fields is null or length(actor) > 200 or length(fields::text) > 20000 then
+        raise exception 'a reveal names a job, its fields (20000 characters at most) and an actor (200 at most)'
+            using errcode = 'invalid_parameter_value';
+    end if;
+    perform worker.log_operation('revealed', actor, null, jsonb_build_object('job', job_id, 'fields', fields));
+end $$;
+comment on function worker.log_reveal is 'Records that someone was shown these sensitive fields of a job.';
+revoke all on function worker.log_reveal from public;
+
+insert into worker.migrations values (5, '0005_audit_views', 'e48d1b5d6afb30752aa0e94ee33e454806d584d5034513d39741df3d9561ff70');
+
+-- A seal is the hash of an event in the operators' chain. That event holds a digest of the heads that the seal added
+-- here, and the chain holds all earlier seals. So one short line, kept elsewhere, fixes every job's log up to then.
+
+create table worker.sealed_heads (
+    seal   integer not null,
+    job_id bigint not null,
+    seq    integer not null,
+    hash   bytea not null,
+    primary key (job_id, seq)
+);
+comment on table worker.sealed_heads is 'Append-only: each job''s last event, as the first seal to see it found it.';
+
+create trigger append_only before update or delete or truncate on worker.sealed_heads
+    for each statement execute function worker.refuse_change();
+alter table worker.sealed_heads enable always trigger append_only;
+
+-- The heads come from one snapshot, so whatever is committing meanwhile belongs to the next seal. The operators' log
+-- is locked only at the end, because a pause must never wait for a scan.
+create function worker.seal(actor text default null, reason text default null) returns worker.operator_events
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    number integer;
+    digest bytea;
+    event worker.operator_events;
+begin
+    perform pg_advisory_xact_lock('worker.sealed_heads'::regclass::integer, 0);
+    select count(*) + 1 into number from worker.operator_events o where o.kind = 'sealed';
+    with head as (
+        insert into worker.sealed_heads
+        select number, j.id, j.seq, j.hash from worker.jobs j
+        where not exists (select from worker.sealed_heads h where h.job_id = j.id and h.seq = j.seq)
+        returning job_id, seq, hash
+    ), part as (
+        -- In parts, since one value holds at most 1 GB.
+        select job_id >> 16 as n, sha256(string_agg(int8send(job_id) || int4send(seq) || hash, '' order by job_id)) as hash
+        from head group by 1
+    )
+    select sha256(coalesce(string_agg(hash, '' order by n), '')) into digest from part;
+    perform worker.log_operation('sealed', actor, reason, jsonb_build_object('seal', number, 'heads', encode(digest, 'hex')));
+    select * into event from worker.operator_events order by seq desc limit 1;
+    return event;
+end $$;
+revoke all on function worker.seal from public;
+
+insert into worker.migrations values (6, '0006_seals', '9bb1fdeca75878d08156147f5218ee8b8a7e7dc03fc43186b1fc505466eab38f');
+
+-- Erase and prune: the only two things that remove anything from the log.
+--
+-- Forks and children make jobs into trees, whose root has the lowest id. A replay locks the root before all else, and
+-- so do these functions, so they take turns. Each records the ids that it touched in the operators' log, as ranges.
+
+create function worker.id_ranges(ids bigint[]) returns text language sql stable
+return (select range_agg(int8range(id, id + 1))::text from unnest(ids) id);
+
+-- As a whole word: "patient-1" is not in "patient-12".
+create function worker.mentions(said text, subject text) returns boolean language sql immutable
+return strpos(said, subject) > 0
+    and said ~ ('(?<![[:alnum:]])' || regexp_replace(subject, '[^[:alnum:]]', E'\\\\\\&', 'g') || '(?![[:alnum:]])');
+
+create function worker.holds(state jsonb, subject text) returns boolean language sql immutable strict
+return jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject));
+
+-- The jobs of a subject, or one job, with their forks, the jobs they were forked from, and children at any depth.
+-- A job enqueued by name has no subject until a worker takes it, so its state is searched instead.
+create function worker.erasure_scope(subject text, job bigint) returns bigint[] language sql stable
+begin atomic
+    with recursive scope (id) as (
+        select j.id from worker.jobs j where j.id = job
+        union
+        select s.job_id from worker.job_subjects s where s.subject = erasure_scope.subject
+        union
+        select j.id from worker.jobs j
+        where erasure_scope.subject is not null and j.subject is null
+            and j.workflow not in (select w.name from worker.workflows w group by w.name
+                                   having bool_or(w.graph @> '{"has_subject": true}') is false)
+            and worker.holds(j.state, erasure_scope.subject)
+        union
+        select n.id from scope s cross join lateral (
+            select j.id from worker.jobs j where j.parent_id = s.id
+            union all select j.id from worker.jobs j where j.origin_id = s.id
+            union all select j.origin_id from worker.jobs j where j.id = s.id and j.origin_id is not null) n
+    )
+    select coalesce(array_agg(s.id order by s.id), '{}') from scope s;
+end;
+
+-- These jobs and all that could read their results: parents at any height, and the parents' forks.
+create function worker.with_parents(ids bigint[]) returns bigint[] language sql stable
+begin atomic
+    with recursive above (id) as (
+        select unnest(ids)
+        union
+        select n.id from above a cross join lateral (
+            select coalesce(j.origin_id, j.parent_id) as id from worker.jobs j where j.id = a.id
+            union all select j.id from worker.jobs j where j.origin_id = a.id) n
+        where n.id is not null
+    )
+    select coalesce(array_agg(a.id order by a.id), '{}') from above a;
+end;
+
+-- Returns the jobs that it erased. If any job is in the way, it changes nothing and returns those instead.
+create function worker.erase(
+    subject text, job bigint, actor text, reason text, out erased bigint[], out blocking bigint[]
+) language plpgsql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+#variable_conflict use_variable
+declare
+    ids bigint[];
+    locked bigint[] := '{}';
+    now timestamptz;
+begin
+    actor := coalesce(actor, session_user);
+    -- A fork or a child can appear until its tree is locked.
+    loop
+        ids := worker.erasure_scope(subject, job);
+        exit when ids = locked;
+        perform from worker.jobs j where j.id in (select unnest(worker.with_parents(ids))) order by j.id for no key update;
+        locked := ids;
+    end loop;
+    erased := '{}';
+    blocking := array(
+        select j.id from unnest(worker.with_parents(ids)) as a (id) join worker.jobs j on j.id = a.id
+        where j.status < 'succeeded' or (j.doubt is not null and j.id = any(ids)) order by j.id);
+    if blocking <> '{}' then
+        return;
+    end if;
+    if worker.mentions(concat_ws(' ', actor, reason), subject) or exists (
+        select from worker.job_subjects s
+        where s.job_id = any(ids) and worker.mentions(concat_ws(' ', actor, reason), s.subject)
+    ) then
+        raise exception 'the actor or the reason names the subject, and would stay in the log; give a request number'
+            using errcode = 'invalid_parameter_value';
+    end if;
+    erased := array(select j.id from worker.jobs j where j.id = any(ids) and j.salt is not null order by j.id);
+    update worker.permits p set limit_key = '(erased)'
+    where p.limit_key <> '' and (p.job_id in (select unnest(ids)) or (p.limit_key = subject and not p.held));
+    if erased = '{}' then
+        return;
+    end if;
+
+    perform set_config('stepworker.retention', 'on', true);
+    update worker.job_events e set input_state = null, output_state = null, error = null, detail = null
+    where e.job_id = any(erased);
+    perform set_config('stepworker.retention', '', true);
+    delete from worker.job_subjects s where s.job_id = any(erased);
+    now := clock_timestamp();
+    with event as (
+        insert into worker.job_events as e (
+            job_id, seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, version,
+            digest, hash)
+        select j.id, j.seq + 1, 'erased', j.step_id, j.visit, j.attempt, j.step_number, now, now, actor, session_user,
+            j.version, d.digest, worker.event_hash(
+                j.hash, d.digest, j.id, j.seq + 1, 'erased', j.step_id, j.visit, j.attempt, j.step_number, now, now,
+                actor, session_user::text, null, j.version, null, null, null, null, null)
+        from worker.jobs j, worker.event_digest(null, null, null, null, null) as d (digest)
+        where j.id = any(erased)
+        returning e.job_id, e.seq, e.hash
+    )
+    update worker.jobs j
+    set state = '{}', key = null, error = null, subject = null, memory = null, limit_key = null, trace = null,
+        salt = null, token = j.token + 1, seq = e.seq, hash = e.hash
+    from event e where j.id = e.job_id;
+    perform worker.log_operation('erased', actor, reason,
+        jsonb_build_object('count', cardinality(erased), 'jobs', worker.id_ranges(erased)));
+end $$;
+
+-- Of the trees with these roots, those in which every job finished before the given time and none is in doubt.
+-- A tree goes whole or not at all, because the replay guard reads a job's parents, children and forks.
+create function worker.prunable(roots bigint[], before timestamptz)
+returns table (root bigint, jobs bigint[], events bigint) language sql stable
+begin atomic
+    with recursive tree as (
+        select j.id as root, j.id, j.seq, j.finished_at, j.doubt is not null as doubted
+        from worker.jobs j where j.id = any(roots) and j.parent_id is null and j.origin_id is null
+        union
+        select t.root, j.id, j.seq, j.finished_at, j.doubt is not null
+        from tree t cross join lateral (
+            select c.id, c.seq, c.finished_at, c.doubt from worker.jobs c where c.parent_id = t.id
+            union all select f.id, f.seq, f.finished_at, f.doubt from worker.jobs f where f.origin_id = t.id) j
+    )
+    select t.root, array_agg(t.id order by t.id), sum(t.seq) from tree t
+    group by t.root having bool_and((t.finished_at < before) is true and not t.doubted) order by t.root;
+end;
+
+-- Returns how many jobs it removed. Their ids in the operators' log tell verify that they did not just vanish.
+create function worker.prune(roots bigint[], before timestamptz, actor text, reason text) returns integer
+language plpgsql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
+declare
+    ids bigint[];
+begin
+    perform from worker.jobs j where j.id = any(roots) order by j.id for no key update;
+    ids := array(select unnest(p.jobs) from worker.prunable(roots, before) p);
+    if ids = '{}' then
+        return 0;
+    end if;
+    -- The jobs go first: whoever appends an event holds the job's row, so none can be added after this.
+    delete from worker.jobs j where j.id = any(ids);
+    delete from worker.job_subjects s where s.job_id = any(ids);
+    perform set_config('stepworker.retention', 'on', true);
+    delete from worker.job_events e where e.job_id = any(ids);
+    perform set_config('stepworker.retention', '', true);
+    perform worker.log_operation('pruned', actor, reason,
+        jsonb_build_object('count', cardinality(ids), 'jobs', worker.id_ranges(ids), 'before', before));
+    return cardinality(ids);
+end $$;
+
+revoke all on function worker.erase, worker.prune from public;
+
+insert into worker.migrations values (7, '0007_retention', '6868822123bf0be85782ebfba2b559b237b9562209c193d509d1303738f8d031');
 
 commit;

@@ -83,7 +83,7 @@ def test_rich_types_come_back_equal():
         ("extra", cyclic(), "'extra.self' contains itself"),
         ("extra", nested(100), "more than 100 levels deep"),
         ("extra", nested(5000), "more than 100 levels deep"),
-        pytest.param("name", "x" * 2**24, "the limit is 16 MiB", id="size"),
+        pytest.param("name", "x" * 2**24, "field 'name', and the limit is 16 MiB", id="size"),
     ],
 )
 def test_what_would_not_come_back_the_same_is_refused_by_field(kind, name, value, message):

@@ -25,7 +25,9 @@ from worker.errors import (
 if TYPE_CHECKING:
     from worker.client import Client
     from worker.client.asynchronous import AsyncClient
-    from worker.client.models import Event, Job
+    from worker.client.auditing import Finding, Verification
+    from worker.client.models import Event, Job, LimitStatus, Pause, RunningAttempt
+    from worker.client.retention import Erasure, Pruning
     from worker.rules.replay import Repeat, ReplayPlan
     from worker.runtime.worker import Worker
     from worker.store.migrate import schema_sql
@@ -37,7 +39,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "worker.client": ("Client",),
     "worker.client.asynchronous": ("AsyncClient",),
-    "worker.client.models": ("Event", "Job"),
+    "worker.client.auditing": ("Finding", "Verification"),
+    "worker.client.models": ("Event", "Job", "LimitStatus", "Pause", "RunningAttempt"),
+    "worker.client.retention": ("Erasure", "Pruning"),
     "worker.rules.replay": ("Repeat", "ReplayPlan"),
     "worker.runtime.worker": ("Worker",),
     "worker.store.migrate": ("schema_sql",),
@@ -47,9 +51,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "END", "AsyncClient", "Child", "ChildResult", "Client", "Context", "DatabaseError", "DatabaseUnavailable", "Event",
-    "Fail", "Goto", "Hook", "Interrupted", "InvalidInput", "InvalidWorkflow", "Job", "KeyConflict", "Limit", "NotDone",
-    "NotFound", "Notice", "Refused", "Repeat", "ReplayPlan", "ReplayRefused", "Retry", "SchemaError", "SignalRefused",
+    "END", "AsyncClient", "Child", "ChildResult", "Client", "Context", "DatabaseError", "DatabaseUnavailable",
+    "Erasure", "Event", "Fail", "Finding", "Goto", "Hook", "Interrupted", "InvalidInput", "InvalidWorkflow", "Job",
+    "KeyConflict", "Limit", "LimitStatus", "NotDone", "NotFound", "Notice", "Pause", "Pruning", "Refused", "Repeat",
+    "ReplayPlan", "ReplayRefused", "Retry", "RunningAttempt", "SchemaError", "SignalRefused", "Verification",
     "WaitTimeout", "Worker", "WorkerError", "Workflow", "schema_sql",
 ]  # fmt: skip
 

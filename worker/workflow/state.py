@@ -56,7 +56,7 @@ class Codec(Generic[T]):
         except Exception as error:
             raise self._unstorable(flaws.find(value) or type(error).__name__) from None
         if len(data) > MAX_BYTES:
-            raise self._unstorable(f"it takes {len(data):,} bytes of JSON, and the limit is 16 MiB")
+            raise self._unstorable(_too_large(data))
         try:
             again = self.load(data)
         except (InvalidInput, RecursionError):
@@ -111,8 +111,14 @@ def to_json(value: Any, what: str) -> bytes:
     except (TypeError, ValueError, AttributeError) as error:
         raise InvalidInput(f"{what} cannot be stored: {error}") from None
     if len(data) > MAX_BYTES:
-        raise InvalidInput(f"{what} cannot be stored: it takes {len(data):,} bytes of JSON, and the limit is 16 MiB")
+        raise InvalidInput(f"{what} cannot be stored: {_too_large(data)}")
     return data
+
+
+def _too_large(data: bytes) -> str:
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw]) if data.startswith(b"{") else {}
+    largest = f", most in field {max(fields, key=lambda name: len(fields[name]))[:200]!r}" if fields else ""
+    return f"it takes {len(data):,} bytes of JSON{largest}, and the limit is 16 MiB"
 
 
 def _reason(error: Exception) -> str:

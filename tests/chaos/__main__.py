@@ -29,7 +29,8 @@ def main(seed, jobs, faults, workers):
             evidence = Evidence(connection, made.clinic.sent, list(made.standins.calls))
             findings = check(evidence) | {"no worker ended unasked or stood still": made.surprises}
             click.echo(
-                f"\nSeed {seed}: {jobs:,} jobs and {faults} faults on {workers} workers, in {seconds:.0f} s "
+                f"\nSeed {seed}: {len(evidence.sent):,} jobs and {made.struck.total()} faults on {workers} workers, "
+                f"in {seconds:.0f} s "
                 f"(PostgreSQL {connection.info.server_version // 10000}, fsync on, {os.cpu_count()} cores)"
             )
             summarise(evidence, made.struck)

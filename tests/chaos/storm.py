@@ -69,7 +69,8 @@ class Storm:
         """Send the jobs in one wave for each fault, so that every fault meets work, and wait for them all."""
         waves = max(len(faults), 1)
         for number, fault in enumerate(faults or [None], 1):
-            self._await_backlog(max(5 * jobs // waves, 100))
+            if not self._await_backlog(max(5 * jobs // waves, 100)):
+                return
             if fault:
                 while not any(seat.well for seat in self._seats):
                     time.sleep(0.05)
@@ -141,16 +142,18 @@ class Storm:
             )
 
     def _await_backlog(self, most):
-        """Gives up when the backlog has stopped shrinking. The checker then names the jobs that are stuck."""
+        """False once the backlog has stopped shrinking. The checker then names the jobs that are stuck."""
         least, since = float("inf"), time.monotonic()
         while time.monotonic() - since < _SECONDS_TO_REST:
             self._staff()
             if (backlog := self.clinic.backlog()) <= most:
-                return
+                return True
             if backlog < least:
                 least, since = backlog, time.monotonic()
             time.sleep(0.1)
-        self.surprises.append(f"{backlog} jobs made no progress for {_SECONDS_TO_REST} seconds")
+        said = next((each.output[-1000:] for each in reversed(self._processes.started) if each.output), "nothing")
+        self.surprises.append(f"{backlog} jobs made no progress for {_SECONDS_TO_REST} seconds; a worker said: {said}")
+        return False
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import os
 import signal
 import socket
 
+import psycopg
 import pytest
 
 from support.databases import query
@@ -47,6 +48,15 @@ def test_a_read_only_database_is_named(spawn, url, proxy, tmp_path):
     proxy.cut()
     unready(fetch, "read-only")
     assert fetch("/livez") == OK
+
+
+def test_a_worker_is_not_ready_until_it_has_published_its_workflows(spawn, url, tmp_path):
+    with psycopg.connect(url) as blocker:
+        blocker.execute("lock worker.workflows in share mode")
+        fetch = fetcher(spawn("run", "--app", write_app(tmp_path), "--health-port", 0))
+        until(lambda: query(url, "select name from worker.workers"))
+        assert (fetch("/readyz"), fetch("/livez")) == ((503, "starting\n"), OK)
+    until(lambda: fetch("/readyz") == OK)
 
 
 def test_a_frozen_child_fails_liveness(spawn, tmp_path):

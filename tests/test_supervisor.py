@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from support.databases import query
+from support.roles import logins
 from support.serving import APP, is_running, logged, write_app
 from support.waiting import until
 from support.working import attempts, reaches
@@ -58,6 +60,17 @@ def test_a_second_signal_interrupts_the_step(spawn, client, tmp_path, options):
     assert attempts(client, job) == [("work", 1, "interrupted")]
 
 
+@pytest.mark.slow
+def test_a_child_that_cannot_stop_is_killed(spawn, tmp_path):
+    run = spawn("run", "--app", write_app(tmp_path), "--processes", 1, "--grace", 0)
+    [child] = started(run, 1)
+    os.kill(child, signal.SIGSTOP)
+    run.terminate()
+    assert run.wait(60) == 1
+    assert f"process {child} did not stop in time" in run.output
+    assert not is_running(child)
+
+
 def test_children_of_a_killed_supervisor_finish_their_steps_and_exit(spawn, client, url, tmp_path):
     job = client.enqueue("errand", {"gate": str(tmp_path / "gate")})
     arguments = ("--app", write_app(tmp_path), "--processes", 2, "--database-url", url)
@@ -90,6 +103,14 @@ def test_a_mistake_in_the_set_up_is_told_once(spawn, tmp_path, text, schema, cau
     children = [line["process"] for line in logged(run, "process_started")]
     assert len(children) == 2
     assert not any(map(is_running, children))
+
+
+def test_a_right_that_is_missed_late_in_the_start_is_told_once(spawn, url, tmp_path):
+    with logins(url) as roles:
+        query(url, f"revoke insert on worker.workflows from {roles.prefix}worker")
+        run = spawn("run", "--app", write_app(tmp_path), "--processes", 2, "--database-url", roles.worker)
+        assert run.wait(60) == 1
+    assert run.output.count("permission denied") == 1
 
 
 def test_reload_survives_a_syntax_error_and_runs_the_new_code(spawn, client, tmp_path):

@@ -87,7 +87,7 @@ class Process:
 
     def end_strays(self, status: int) -> None:
         """The database now says that these steps have stopped, so they must, before any exit handler takes its time."""
-        if self.worker and self.worker._shift and self.worker._shift.parts.hand.strays:
+        if self.worker and self.worker._shift and self.worker._shift.left_code_running:
             logging.shutdown()
             sys.stdout.flush()
             os._exit(status)

@@ -25,7 +25,8 @@ STARTING = Health(unready="starting")
 
 
 def has_started(worker: Worker) -> bool:
-    return bool(worker._shift and worker._shift.parts.lease.name)
+    """Its own threads start after all that can make a start fail, and before the first claim."""
+    return bool(worker._shift and worker._shift.parts.services._threads)
 
 
 def health_of(worker: Worker) -> Health:

@@ -33,6 +33,7 @@ class Proxy:
         self._links = []
         self._traps = []
         self._refusing = False
+        self.refused = 0
         self._closing = False
         self._acceptor = threading.Thread(target=self._accept, name="proxy", daemon=True)
         self._acceptor.start()
@@ -104,6 +105,7 @@ class Proxy:
                 if server:
                     self._links.append(_Link(client, server, self._take_trap))
                 else:
+                    self.refused += 1
                     client.close()
 
     def _connect(self):

@@ -65,6 +65,11 @@ class Shift:
         self._resources = ExitStack()
         self._uncrowded_at = 0.0
 
+    @property
+    def left_code_running(self) -> bool:
+        """After `end`: whether the process holds a step's code that could keep it from exiting."""
+        return bool(self.parts.hand.held or self.parts.hand.strays or self.parts.loop.alive)
+
     def start(self) -> None:
         parts = self.parts
         with parts.pool.session() as session:
@@ -80,7 +85,6 @@ class Shift:
         parts.services.start("listener", parts.link(), Listener(parts).turn)
         parts.services.start("upkeep", parts.link(), self.upkeep.turn)
         self._writers.start()
-        self._writers.orphans.set(10)
 
     def beat(self) -> None:
         """All that waits for the clock rather than for an event."""
@@ -187,4 +191,5 @@ class Shift:
                     parts.resources[opener] = self._resources.enter_context(manager)
             except Exception as error:
                 name = getattr(opener, "__name__", opener)
-                raise WorkerError(f"resource {name} could not be opened: {describe(error)}") from error
+                why = describe(error) if parts.log._error_text else type(error).__name__
+                raise WorkerError(f"resource {name} could not be opened: {why}") from error

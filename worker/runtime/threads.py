@@ -80,6 +80,11 @@ class Loop:
                 self._thread.start()
             return self._loop
 
+    @property
+    def alive(self) -> bool:
+        """After `close`: a task that will not be cancelled, or a thread of `asyncio.to_thread`, is still running."""
+        return self._thread.is_alive()
+
     def submit(self, coroutine: Coroutine[Any, Any, None]) -> None:
         self._pending.append(coroutine)
         if not self._woken:  # Waking the loop is a system call, so a batch shares one.

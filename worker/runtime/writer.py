@@ -21,6 +21,8 @@ from worker.store.session import Session
 _WRITERS = 2
 _BATCH_JOBS = 250
 _BATCH_BYTES = 4 * 1024 * 1024
+# A statement that we gave up on can still commit much later.
+_ORPHAN_SECONDS = 10
 # Bad data, a broken constraint, one of PostgreSQL's limits, or a trigger's veto: a fault of one row.
 _POISON = ("22", "23", "54", "P0")
 
@@ -38,6 +40,7 @@ class Writers:
     def start(self) -> None:
         for number, busy in enumerate(self._busy):
             self._parts.services.start(f"writer-{number}", self._parts.link(), partial(self._turn, busy))
+        self.orphans.set(_ORPHAN_SECONDS)
         self._hand.outbox.put(None)
 
     def wake(self) -> None:
@@ -187,7 +190,7 @@ class Writers:
             for job in jobs.read(session, ids) if ids else ():
                 if job.worker == worker:
                     self._executor.dispatch(job)
-        self.orphans.set(10)  # A statement that we gave up on can still commit much later.
+        self.orphans.set(_ORPHAN_SECONDS)
 
     def _write_late_results(self, session: Session) -> None:
         if not self._strays.acquire(blocking=False):

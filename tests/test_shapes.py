@@ -1,7 +1,7 @@
 import enum
 import json
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -11,7 +11,7 @@ import msgspec
 import pydantic
 import pytest
 
-from worker.workflow.shapes import fields, problem, schema_of
+from worker.workflow.shapes import checker, fields, problem, schema_of
 
 
 class Urgency(enum.Enum):
@@ -169,3 +169,17 @@ def test_what_a_library_accepts_is_never_refused(base):
                 reason = problem(schema, value)
                 assert reason is None or reason.startswith("unknown field"), (annotation, value)
     assert accepted > 50
+
+
+@pytest.mark.parametrize("base", TYPES, ids=str)
+def test_the_checker_for_many_states_agrees_with_problem(base):
+    rng = random.Random(6)
+    for annotation in (base, base | None):
+        for state in (
+            make_dataclass("State", [("a", annotation)]),
+            pydantic.create_model("State", a=(annotation, ...)),
+        ):
+            schema = schema_of(state)
+            check = checker(schema)
+            for value in [{}, {"a": 1, "b": 1}, *({"a": random_value(rng)} for _ in range(100))]:
+                assert check(value) == problem(schema, value)

@@ -25,9 +25,10 @@ def read_rows(stream: BinaryIO, schema: shapes.Schema, options: Options) -> Iter
     """Yield each state, typed and checked by the schema. Any row, even the last, may raise InvalidInput."""
     # An undecodable byte travels on as a surrogate, so that its refusal can name the row and the column.
     text = io.TextIOWrapper(stream, encoding=options.encoding, errors="surrogateescape")
+    problem = shapes.checker(schema)
     try:
         for place, state in _states(text, shapes.fields(schema), options):
-            if reason := shapes.problem(schema, state):
+            if reason := problem(state):
                 raise InvalidInput(f"{place}: {reason}")
             yield Row(place, state)
     except UnicodeError:

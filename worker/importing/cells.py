@@ -28,6 +28,10 @@ _NUMBERS = {
 _CLOCK = re.compile(
     r"(?:^|,? +|T)(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?([AP]M)? ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?$", re.IGNORECASE
 )
+# The usual spellings, which have one meaning and need none of the work below.
+_PLAIN_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_PLAIN_AMOUNT = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,2})?")
+_PLAIN_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 
 
@@ -50,7 +54,7 @@ def from_cell(text: str, field: Field, options: Options) -> Any:
         return _when(text, field.format, options)
     if field.type in ("array", "object") or (field.type == "any" and problem(field.schema, text)):
         return storable(parse(text), field.name, 1)
-    if re.fullmatch(r"\d[.,]\d+E\+\d\d", text):
+    if "E+" in text and re.fullmatch(r"\d[.,]\d+E\+\d\d", text):
         raise InvalidInput("a spreadsheet has rounded this to the form 1.2E+15; save the column as text")
     return text
 
@@ -94,6 +98,10 @@ def storable(value: Any, name: str, depth: int) -> Any:
 
 
 def _number(text: str, field: Field, options: Options) -> str | int | float:
+    if field.type == "integer" and _PLAIN_INTEGER.fullmatch(text):
+        return int(text)
+    if field.type != "integer" and options.decimal != "," and _PLAIN_AMOUNT.fullmatch(text):
+        return text if field.format == "decimal" else float(text)
     text = text.replace("\u2212", "-")
     readings = set()
     for mark in options.decimal or ".,":
@@ -116,6 +124,8 @@ def _number(text: str, field: Field, options: Options) -> str | int | float:
 
 def _when(text: str, form: str, options: Options) -> Any:
     try:
+        if form == "date" and _PLAIN_DATE.fullmatch(text) and date.fromisoformat(text):
+            return text
         if len(text) > 100:
             raise ValueError
         found = _CLOCK.search(text)

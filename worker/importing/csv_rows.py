@@ -9,7 +9,7 @@ from typing import Any
 
 from worker.errors import InvalidInput
 from worker.importing.cells import from_cell
-from worker.importing.source import LIMIT, Options, at, text_problem
+from worker.importing.source import LIMIT, Options, text_problem
 from worker.workflow.shapes import Field, suggestion
 
 _TOP = 50  # The header is looked for in this many lines.
@@ -26,11 +26,11 @@ def csv_rows(lines: Iterator[str], fields: dict[str, Field], options: Options) -
     delimiter, header_row, header = _find_header(top, delimiters, fields, options)
     names: list[str | None] = []
     for number, cells in _records(chain(top, lines), delimiter):
-        for index, cell in enumerate(cells):
+        for index, cell in enumerate(cells) if text_problem("".join(cells)) else ():
             if reason := text_problem(cell):
                 label = repr(header[index]) if index < len(names) else index + 1
                 raise InvalidInput(f"row {number}, column {label}: {reason}")
-        with at(f"row {number}"):
+        try:
             if number == header_row:
                 names = _names(cells, fields, options)
             elif number < header_row:
@@ -43,6 +43,8 @@ def csv_rows(lines: Iterator[str], fields: dict[str, Field], options: Options) -
                     f"expected {len(header)} cells as in the header (row {header_row}), found {len(cells)}; "
                     f"put quotes around a value that holds {delimiter!r}, or pass --delimiter or --header-row"
                 )
+        except InvalidInput as error:
+            raise InvalidInput(f"row {number}: {error}") from None
         if number > header_row:
             yield f"row {number}", _state(number, zip(header, names, cells, strict=False), fields, options)
 

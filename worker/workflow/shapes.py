@@ -36,9 +36,11 @@ _BOUNDS = {
     "exclusiveMaximum": (operator.lt, "less than"),
 }
 _PLAIN = {"type", "title", "description", "default"}
-_DAY = r"\d{4}-\d\d-\d\d"
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d(:[0-5]\d([.,]\d+)?)?([Zz]|[-+\u2212]\d\d:?\d\d)?"
-_SECONDS = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"  # Pydantic reads such a string as Unix time, even when strict.
+_MOMENT = re.compile(f"{_DAY.pattern}[Tt _]{_CLOCK}")
+# Pydantic reads such a string as Unix time, even when strict.
+_SECONDS = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,18 @@ def problem(schema: Schema, value: Any) -> str | None:
         return "the value is nested too deeply"
 
 
+def checker(schema: Schema) -> Callable[[dict[str, Any]], str | None]:
+    """`problem` for many states of one schema. The schema is read once, and walked only to word a refusal."""
+    tests = {name: _test_for(field.schema) for name, field in fields(schema).items()}
+    required = set(_resolve(schema, schema).get("required", ()))
+
+    def check(state: dict[str, Any]) -> str | None:
+        known = tests and tests.keys() >= state.keys() >= required
+        return None if known and all(tests[name](value) for name, value in state.items()) else problem(schema, state)
+
+    return check
+
+
 def fields(schema: Schema) -> dict[str, Field]:
     """The top-level fields in their declared order. A `dict` state has none."""
     top = _resolve(schema, schema)
@@ -94,6 +108,25 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     names = list(known)
     close = get_close_matches(name.lower(), names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(names) or 'none'}"
+
+
+def _test_for(schema: Schema) -> Callable[[Any], bool]:
+    """Whether a value fits. The commonest sorts of value are settled without a walk."""
+    branches = [branch for branch in _branches(schema, schema) if _BOUNDS.keys().isdisjoint(branch)]
+    words = {choice for branch in branches for choice in _choices(branch) if type(choice) is str}
+    open_ = [branch for branch in branches if not _choices(branch)]
+    forms = [branch["format"] for branch in open_ if branch.get("format") in _FORMATS]
+    free = [branch for branch in open_ if branch.get("format") not in _FORMATS]
+    sorts = {type(sample) for sample in ("", 0, 0.0, True, None) if any(_admits(branch, sample) for branch in free)}
+
+    def test(value: Any) -> bool:
+        if type(value) in sorts:
+            return True
+        if type(value) is str and (value in words or (forms and _has_format(value, forms[0]))):
+            return True
+        return problem(schema, value) is None
+
+    return test
 
 
 def _mark_times(info: Any, node: Any, root: Schema, seen: set[type]) -> None:
@@ -156,13 +189,13 @@ def _kind(branches: list[Schema]) -> tuple[str, str | None]:
 
 
 def _is_date(text: str) -> object:
-    if re.fullmatch(_SECONDS, text):
-        return float(text) % 86400 == 0
-    return re.fullmatch(_DAY, text) and date.fromisoformat(text)
+    if _DAY.fullmatch(text):
+        return date.fromisoformat(text)
+    return _SECONDS.fullmatch(text) and float(text) % 86400 == 0
 
 
 def _is_moment(text: str) -> object:
-    return re.fullmatch(_SECONDS, text) or (re.fullmatch(f"{_DAY}[Tt _]{_CLOCK}", text) and _is_date(text[:10]))
+    return _SECONDS.fullmatch(text) or (_MOMENT.fullmatch(text) and _is_date(text[:10]))
 
 
 _FORMATS: dict[str, tuple[Callable[[str], object], str]] = {
@@ -205,7 +238,7 @@ def _at(path: str, reason: str) -> str:
 
 def _problem(node: Any, value: Any, path: str, root: Schema) -> str | None:
     if node.get("type") == "string" and type(value) is str and _PLAIN.issuperset(node):
-        return None  # The commonest case by far, and an import meets it in every row.
+        return None  # The commonest case by far.
     branches = _branches(node, root)
     fitting = [branch for branch in branches if _admits(branch, value)]
     if not fitting:

@@ -1,12 +1,16 @@
 """The console's forms: what they send, and what they refuse once they are out of date."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
 
+import psycopg
 import pytest
 
 from support.console import Visitor, populate
+from support.databases import query
+from support.waiting import until
 from support.working import kinds, reaches, working
 from worker.errors import InvalidInput
 from worker.web import forms
@@ -76,6 +80,23 @@ def test_only_the_plan_that_was_shown_is_replayed(client, url, world, visitor):
     visitor.post(path, form, 409)  # It has failed again, so its status alone would not tell.
     assert kinds(client, world.failed).count("replayed") == 1
     assert len(world.submitted) == 4
+
+
+def test_a_double_click_that_reaches_two_consoles_forks_once(client, url, world, visitor):
+    path = f"/jobs/{world.failed}/replay"
+    with Visitor(url, allow_actions=True).sign_in() as twin, ThreadPoolExecutor() as threads:
+        for each in (visitor, twin):
+            each.post(path, {"fork": "on"}, 200)
+        with psycopg.connect(url) as holder:  # Holds both requests up until each has begun.
+            holder.execute("select from worker.jobs for update")
+            sent = [
+                threads.submit(each.http.post, path, data=each.hidden | CONFIRM | {"fork": "on"})
+                for each in (visitor, twin)
+            ]
+            blocked = "select 1 from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'"
+            until(lambda: len(query(url, blocked)) == 2)
+        assert sorted(each.result().status_code for each in sent) == [303, 409]
+    assert kinds(client, world.failed).count("forked") == 1
 
 
 def test_a_refused_form_keeps_what_was_typed(world, visitor):

@@ -93,13 +93,16 @@ class Visitor:
     def get(self, path, status=200):
         response = self.http.get(path)
         assert response.status_code == status, response.text
-        found = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', response.text)
-        self.hidden = {"csrf": self.hidden.get("csrf", "")} | {name: unescape(value) for name, value in found}
-        return unescape(response.text)
+        return self._load(response)
 
     def post(self, path, form, status=303):
         response = self.http.post(path, data=self.hidden | form)
         assert response.status_code == status, response.text
+        return self._load(response) if status == 200 else unescape(response.text)
+
+    def _load(self, response):
+        found = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', response.text)
+        self.hidden = {"csrf": self.hidden.get("csrf", "")} | {name: unescape(value) for name, value in found}
         return unescape(response.text)
 
     def __enter__(self):

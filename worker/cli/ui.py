@@ -53,11 +53,11 @@ def ui(host: str, port: int, prefix: str, **settings: Any) -> None:
             "Pass --trusted-proxy and --allowed-host, or reach it through an SSH tunnel"
         )
     try:
-        import waitress
+        from waitress.server import create_server
 
         from worker.web import create_app
     except ModuleNotFoundError as error:
-        raise WorkerError(f"the console needs {error.name}: pip install 'stepworker[ui]'") from None
+        raise WorkerError(f"the console cannot import {error.name}: pip install 'stepworker[ui]'") from None
 
     token = None if proxied else secrets.token_urlsafe(24)
     app = create_app(token=token, **settings)
@@ -67,7 +67,7 @@ def ui(host: str, port: int, prefix: str, **settings: Any) -> None:
         listener = _listen(host, port)
         logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        server = waitress.create_server(app, sockets=[listener], url_prefix=prefix, max_request_body_size=2**21)
+        server = create_server(app, sockets=[listener], url_prefix=prefix, max_request_body_size=2**21)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}{prefix}/"
         mode = "allows actions" if settings["allow_actions"] else "is read-only (--allow-actions changes that)"
         click.echo(f"The console {mode}. Ctrl-C stops it.")

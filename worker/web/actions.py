@@ -1,7 +1,8 @@
 """Acting on a job. Each action has a page that shows what will happen, and posts back to itself."""
 
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from flask import Blueprint, current_app, flash, g, redirect, request, url_for
@@ -87,8 +88,8 @@ def replay(id: int) -> ResponseReturnValue:
         chosen = {each.step: request.form.get(f"choice.{each.step}") for each in plan.repeats}
         if missing := [step for step, choice in chosen.items() if choice not in ("redo", "keep")]:
             raise InvalidInput(f"choose whether to keep or redo {', '.join(missing)}")
-        consent = {word: [step for step, choice in chosen.items() if choice == word] for word in ("redo", "keep")}
-        return client.replay(id, **wanted | consent | signature(), if_status=view.row.status)
+        redo, keep = ([step for step, choice in chosen.items() if choice == word] for word in ("redo", "keep"))
+        return client.replay(id, redo=redo, keep=keep, if_status=view.row.status, **wanted, **signature())
 
     def values(view: View) -> dict[str, Any]:
         try:
@@ -113,7 +114,7 @@ def _action(
     refusal = None
     if "confirm" in request.form:
         try:
-            with console().acting:  # The second request of a double click must see what the first did.
+            with _in_turn(id):
                 job = act(_view(id))
         except WorkerError as error:
             refusal = error
@@ -124,6 +125,18 @@ def _action(
     shown = values(view)
     said = refusal and view.mask.text(str(refusal))
     return page(template, view=view, refusal=said, **shown), status_of(refusal) if refusal else 200
+
+
+@contextmanager
+def _in_turn(id: int) -> Iterator[None]:
+    """The second request of a double click must see what the first did, even if another process serves it.
+
+    Only one thread holds a connection for this, or those who wait could use up the pool.
+    """
+    with console().acting, console().client._session() as session, session.transaction():
+        session.all("session_may_idle", seconds=600)
+        session.all("console_turn", id=str(id))
+        yield
 
 
 def _view(id: int) -> View:

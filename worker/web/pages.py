@@ -14,6 +14,7 @@ LARGEST_FORM = 1024 * 1024
 
 routes = Blueprint("pages", __name__)
 
+_PARAMETERS = ("workflow", "status", "step", "parent", "origin", "before", "from", "name", "period")
 _STATUSES = {NotFound: 404, InvalidInput: 400, Refused: 409}
 _TITLES = {400: "That cannot be done", 401: "Sign in", 403: "Not allowed", 404: "Not found", 409: "Refused"}
 
@@ -61,7 +62,7 @@ def status_of(error: WorkerError) -> int:
 @routes.app_template_global()
 def here(**changes: Any) -> str:
     """This page's address with some of its parameters changed."""
-    kept = {name: value for name, value in request.args.items() if name.isalpha() and name not in ("endpoint", "token")}
+    kept: dict[str, Any] = {name: request.args[name] for name in _PARAMETERS if name in request.args}
     return url_for(request.endpoint or "jobs.index", **kept | changes | (request.view_args or {}))
 
 

@@ -6,10 +6,11 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
+from msgspec.structs import replace
 
 from model.machine import Machine
 from model.promises import Broken
-from worker.rules import history
+from worker.rules import history, outcomes
 from worker.store import session as sessions
 
 DEEP = {
@@ -80,3 +81,14 @@ def test_the_machine_notices_a_missing_replay_guard(client, monkeypatch, blind_t
     monkeypatch.setattr(history, "effects", forgetful)
     with pytest.raises(Broken, match=broken):
         explore(client, examples=22)
+
+
+def test_the_machine_notices_a_reconciler_that_is_believed_too_soon(client, monkeypatch):
+    real = outcomes.conclude
+    monkeypatch.setattr(outcomes, "conclude", lambda job, *rest: real(hasty(job) if job.doubt else job, *rest))
+    with pytest.raises(Broken, match="no retry while a request may be under way"):
+        explore(client, examples=22)
+
+
+def hasty(job):
+    return replace(job, settle=0, stopped_at=job.started_at)

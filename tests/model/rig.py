@@ -186,6 +186,8 @@ class Rig:
             model.is_answered_by(path.past_of(row, GRAPH).signal.payload)
             self.reached["answer kept" if "approve" in model.keep else "answer"] += 1
         if ticket.calls_portal:
+            earlier = [each.request for each in self.requests if each.began.idempotency_key == row.idempotency_key]
+            promise("under way" not in earlier, "no retry while a request may be under way", row)
             ticket.request = "under way"
             self.requests.append(ticket)
 

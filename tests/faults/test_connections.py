@@ -262,7 +262,7 @@ def test_memory_threads_and_descriptors_level_off_in_a_flood(url, client, stage,
     kilobytes, threads, descriptors = zip(*uses, strict=True)
     assert kilobytes[-1] - kilobytes[1] < 5000, uses
     assert max(threads) <= 2 * 16 + 8, uses
-    assert descriptors[-1] <= descriptors[1], uses
+    assert max(descriptors) <= 16, uses
     assert query(url, "select count(*) from worker.jobs where status = 'succeeded'") == [(size,)]
 
 

@@ -80,6 +80,7 @@ class Shift:
             parts.catalogue.publish(session)
         parts.pool.close()  # Most workers never need it again.
         parts.log.events.info("worker_started", worker=parts.lease.name, workflows=parts.catalogue.names)
+        parts.lease.wake.set()  # So that it has its connection before steps can use up the server's.
         # Patience below the lease, so that a renewal which hangs is tried again in time.
         parts.services.start("lease", Link(parts.address, patience=max(parts.lease.seconds / 4, 2)), parts.lease.turn)
         parts.services.start("listener", parts.link(), Listener(parts).turn)

@@ -43,8 +43,9 @@ def done(
     event = Event("resolved", actor, "done", target, detail={"reason": why}, with_input=True)
     if job.status == "cancelled":
         return Note(job, event, msgspec.json.encode(state), settles_doubt=True)
-    # The new state may be about another subject, so a worker asks the code again.
-    return path.leave(replace(job, subject=None) if target != END else job, graph, event, msgspec.json.encode(state))
+    if state != msgspec.json.decode(job.state):
+        job = replace(job, subject=None)  # It may be about someone else now. A worker, or erase, looks again.
+    return path.leave(job, graph, event, msgspec.json.encode(state))
 
 
 def not_done(job: Row, names: tuple[str, ...], force: bool, actor: str | None, why: str | None) -> Move | Note:

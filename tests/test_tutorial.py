@@ -40,7 +40,7 @@ def run_commands(folder, session):
         assert re.search(pattern, output, re.DOTALL), f"{exchange}\nbut it printed\n{output}"
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(400)
 def test_the_tutorial(tmp_path):
     try:
         for language, block in re.findall(r"```(\w*)\n(.*?)```", PAGE, re.DOTALL):

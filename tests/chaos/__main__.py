@@ -26,6 +26,7 @@ def main(seed, jobs, faults, workers):
         made.run(jobs, plan(seed, faults), report=lambda line: click.echo(line, err=True))
         seconds = time.monotonic() - began
         with psycopg.connect(made.server.url) as connection:
+            connection.execute("analyze")  # A crash forgets that the tables need it.
             evidence = Evidence(connection, made.clinic.sent, list(made.standins.calls))
             findings = check(evidence) | {"no worker ended unasked or stood still": made.surprises}
             click.echo(
@@ -47,6 +48,8 @@ def summarise(evidence, struck):
 
     line("Faults", sorted(struck.items()))
     line("Jobs", evidence.rows("select status, count(*) from worker.jobs group by 1 order by 2 desc"))
+    outcomes = "select state ->> 'outcome', count(*) from worker.jobs where status = 'succeeded' group by 1 order by 1"
+    line("Outcomes", evidence.rows(outcomes))
     kinds = "select kind, count(*) from worker.job_events where kind = any(%s) group by 1 order by 2 desc"
     line("Attempts", evidence.rows(kinds, ["succeeded", "failed", "lost", "interrupted"]))
     settled = """select 'reconciled as ' || outcome, count(*) from worker.job_events

@@ -74,8 +74,11 @@ class Clinic:
         )
 
     def _do_rounds(self):
-        waiting = "select id, key, step_id, visit from worker.jobs where status = 'waiting' order by step_id, id"
-        while not self._closing.wait(0.1):
+        # Short rounds, doctors first: on a busy machine, their waits would time out behind a long list.
+        waiting = (
+            "select id, key, step_id, visit from worker.jobs where status = 'waiting' order by step_id, id limit 40"
+        )
+        while not self._closing.wait(0.05):
             with suppress(DatabaseUnavailable):
                 list(self._threads.map(self._answer, self._query(waiting)))
 
@@ -86,4 +89,4 @@ class Clinic:
             return  # This doctor needs a reminder.
         with suppress(SignalRefused):  # The wait has just timed out.
             actor = "nurse-1" if step == "nurse_review" else "dr-1"
-            self._client.signal(id, step, Decision(dice.random() > 0.02), actor=actor, visit=visit)
+            self._client.signal(id, step, Decision(dice.random() > 0.02), actor=actor)

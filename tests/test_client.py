@@ -12,6 +12,7 @@ import pytest
 from psycopg.rows import dict_row
 
 import worker
+from support.databases import query
 from support.waiting import until
 from support.working import attempts, drain, kinds, reaches, working
 from worker import AsyncClient, Client, InvalidInput, KeyConflict, NotFound, Refused, WaitTimeout, Workflow
@@ -132,6 +133,7 @@ def test_unknown_jobs_and_timeouts_are_worker_errors(client, flow):
 def test_jobs_filters_and_pages(url, client, flow):
     done = client.enqueue(flow, Request("a"))
     by_name = client.enqueue("prior_auth", {"patient": "b"})
+    query(url, "select setval('worker.job_ids', 50000)")  # Older jobs are searched in another way.
     later = client.enqueue(flow, Request("b"), delay=60)
     drain(url, flow)
 
@@ -142,6 +144,7 @@ def test_jobs_filters_and_pages(url, client, flow):
     assert ids(subject="b") == [later.id, by_name.id]
     assert ids(workflow=flow, status="scheduled", step="only", since=60) == [later.id]
     assert ids(before=later.id, limit=1) == [by_name.id]
+    assert ids(since=60, limit=2) == ids(limit=2) == [later.id, by_name.id]
     assert ids(since=datetime.now(UTC) + timedelta(hours=1)) == ids(workflow="other") == []
 
 

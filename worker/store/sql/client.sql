@@ -27,15 +27,30 @@ from worker.jobs_by_key(%(workflow)s, %(keys)s::text[]) k join worker.jobs j on 
     and (not %(unfinished)s::boolean or j.status = 'queued' or j.status = 'running'
          or j.status in ('scheduled', 'waiting', 'in_doubt'))
     and (%(step)s::text is null or j.step_id = %(step)s::text)
-    and (%(since)s::timestamptz is null or j.updated_at >= %(since)s::timestamptz)
+    and (%(since)s::timestamptz is null or (j.updated_at >= %(since)s::timestamptz and (
+        j.finished_at >= %(since)s::timestamptz or j.status = 'queued' or j.status = 'running'
+        or j.status in ('scheduled', 'waiting', 'in_doubt', 'failed', 'cancelled'))))
     and (%(subject)s::text is null
          or j.id = any(array(select job_id from worker.job_subjects where subject = %(subject)s::text)))
     and (%(parent)s::bigint is null or j.parent_id = %(parent)s::bigint)
 
 -- name: jobs_list
-select {job_public} from worker.jobs j
-where {jobs_filter} and (%(before)s::bigint is null or j.id < %(before)s::bigint)
-order by j.id desc limit %(limit)s;
+-- The newest jobs usually fill the page. Only if they do not is the rest searched, and then by the filter's own index
+-- where it has one: "+ 0" keeps the planner from walking all the ids in the hope of an early match.
+with edge as (
+    select least(max(id) + 1, %(before)s::bigint) as id from worker.jobs
+), page as (
+    (select j.id from worker.jobs j
+     where {jobs_filter} and j.id < (select id from edge) and j.id >= (select id - 20000 from edge)
+     order by j.id desc limit %(limit)s)
+    union all
+    (select j.id from worker.jobs j
+     where {jobs_filter} and j.id < (select id - 20000 from edge)
+     order by case when %(status)s::text <> 'succeeded' or %(since)s::timestamptz is not null then j.id + 0 else j.id end desc
+     limit %(limit)s)
+    limit %(limit)s
+)
+select {job_public} from page join worker.jobs j using (id) order by j.id desc;
 
 -- name: jobs_matching
 select j.id, j.status::text from worker.jobs j where {jobs_filter} order by j.id;

@@ -22,7 +22,7 @@ from worker.web import create_app
 SCHEMA = "console_benchmark"
 TARGET_MS = 300
 
-# Of every 1,000 jobs, 20 have failed, 5 are cancelled and 10 wait. The newest twentieth is queued. They span 30 days.
+# The newest twentieth is queued. The rest span four weeks up to now: 2% have failed, 1% wait and 0.5% are cancelled.
 JOBS = """
 insert into jobs (id, workflow, key, key_hash, status, step_id, lane, subject, version, priority, created_at,
     updated_at, finished_at, run_at, state, step_number, error, doubt, idempotency_key, salt, seq, hash)
@@ -34,7 +34,7 @@ select n, case when n %% 100000 = 4 then 'rare' when n %% 5 = 0 then 'claims' el
     case when status = 'in_doubt' then '{"attempt": 1, "worker": "worker-1", "started_at": null}'::jsonb end,
     gen_random_uuid(), gen_random_uuid(), 3, ''
 from generate_series(1, %(jobs)s) n,
-    lateral (select now() - (%(jobs)s - n) * interval '30 days' / %(jobs)s as at, (case
+    lateral (select now() - greatest(%(jobs)s * 0.95 - n, 0) * interval '30 days' / %(jobs)s as at, (case
         when n > %(jobs)s * 0.95 then 'queued' when n %% 10000 = 3 then 'in_doubt' when n %% 50 = 1 then 'failed'
         when n %% 200 = 7 then 'cancelled' when n %% 100 = 8 then 'waiting' else 'succeeded'
     end)::job_status as status) s

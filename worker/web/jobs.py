@@ -15,6 +15,7 @@ routes = Blueprint("jobs", __name__)
 
 _PAGE = 50
 _WINDOW = 200_000  # How many ids one page looks through when no index narrows the search.
+_MOST_OVERDUE = 1000
 _FILTERS = ("workflow", "status", "step", "parent", "origin")
 
 
@@ -26,7 +27,7 @@ def index() -> str:
     with console().client._session() as session:
         counts = overview.counts(session)
         attention = overview.attention(session, counts, most=1)
-        overdue = session.value("console_overdue_count", overdue=console().overdue_after)
+        overdue = session.value("console_overdue_count", overdue=console().overdue_after, most=_MOST_OVERDUE)
         found, older = _find(session, search, chosen)
         masks = masking.masks(session, [(job["id"], job["workflow"]) for job in found])
         reasons = overview.reasons(session, [job["id"] for job in found])
@@ -43,6 +44,7 @@ def index() -> str:
         statuses=overview.STATUSES,
         attention=attention,
         overdue=overdue,
+        more_overdue=overdue == _MOST_OVERDUE,
         overdue_after=console().overdue_after,
     )
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.json import encode
+
 from worker.web.masking import HIDDEN, Mask
 from worker.workflow.diff import Change, changes
 
@@ -56,10 +58,12 @@ def lines(events: list[Event]) -> list[Line]:
     return found
 
 
-def differences(old: Any, new: Any, mask: Mask, *, most: int) -> tuple[list[Difference], int]:
+def differences(old: dict[str, Any], new: dict[str, Any], mask: Mask, *, most: int) -> tuple[list[Difference], int]:
     """The first few, and how many more there are. Of a sensitive field, only that it changed."""
     found: dict[Any, Change] = {}
-    for change in changes(old, new):
+    # Comparing the JSON of a large field that has not changed is far quicker than walking it.
+    same = {name for name in old if name in new and encode(old[name]) == encode(new[name])}
+    for change in changes(*({name: value for name, value in each.items() if name not in same} for each in (old, new))):
         depth = next((n for n, part in enumerate(change.path, 1) if mask.covers(part)), None)
         if depth is None or depth == len(change.path):
             found[change.path, change.kind] = change

@@ -17,7 +17,7 @@ from worker.workflow.values import hint
 routes = Blueprint("workflows", __name__)
 
 _PERIODS = {"1h": (60, 60), "24h": (48, 1800), "7d": (56, 10800)}  # how many bars, and the seconds of each
-_MOST_FINISHED = 50_000
+_MOST_FINISHED, _MOST_STOPPED = 50_000, 5_000
 _SAMPLE_JOBS, _SAMPLE_ATTEMPTS = 1000, 20_000
 
 
@@ -51,7 +51,7 @@ def show() -> str:
     with console().client._session() as session:
         graph = graph_of(session, request.args.get("name", ""))
         counts: dict[str, Counter[str]] = defaultdict(Counter)
-        for step, status, count in session.all("console_step_counts", workflow=graph.name):
+        for step, status, count in session.all("console_step_counts", workflow=graph.name, most=_MOST_STOPPED):
             counts[graph.current(step or graph.start)][status] += count
         bars, counted_from = _throughput(session, graph.name, *_PERIODS[period])
         figures = session.dicts(
@@ -67,6 +67,7 @@ def show() -> str:
         graph=graph,
         drawing=layout.draw(graph),
         counts=counts,
+        capped=[status for status, count in sum(counts.values(), Counter()).items() if count == _MOST_STOPPED],
         figures={each["step_id"]: each for each in figures},
         bars=bars,
         bar_seconds=_PERIODS[period][1],

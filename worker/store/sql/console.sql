@@ -5,7 +5,7 @@ j.id, j.workflow, j.key, j.status::text as status, j.step_id, j.attempt, j.error
 j.version, j.priority, j.created_at, j.updated_at, j.finished_at, j.doubt is not null as doubted
 
 -- name: console_one_job
-select {console_job}, j.run_at from worker.jobs j where j.id = %(id)s::bigint;
+select {console_job} from worker.jobs j where j.id = %(id)s::bigint;
 
 -- name: console_id_range
 select min(id), max(id) from worker.jobs;
@@ -16,16 +16,20 @@ j.status = 'waiting' and j.updated_at < now() - make_interval(secs => %(overdue)
     and (j.memory -> 'children' ->> 'step_number')::integer is distinct from j.step_number
 
 -- name: console_overdue_count
-select count(*) from worker.jobs j where {console_overdue};
+select count(*) from (select from worker.jobs j where {console_overdue} limit %(most)s) j;
 
 -- name: console_jobs
+-- The ids come first, since an index alone can often give them.
 select {console_job} from worker.jobs j
-where {jobs_filter} and j.id < %(before)s::bigint and j.id >= %(floor)s::bigint
-    and (%(ids)s::bigint[] is null or j.id = any(%(ids)s::bigint[]))
-    and (%(origin)s::bigint is null or j.origin_id = %(origin)s::bigint)
-    and (not %(doubted)s::boolean or (j.doubt is not null and j.status in ('in_doubt', 'cancelled')))
-    and (not %(late)s::boolean or ({console_overdue}))
-order by j.id desc limit %(limit)s;
+where j.id = any(array(
+    select j.id from worker.jobs j
+    where {jobs_filter} and j.id < %(before)s::bigint and j.id >= %(floor)s::bigint
+        and (%(ids)s::bigint[] is null or j.id = any(%(ids)s::bigint[]))
+        and (%(origin)s::bigint is null or j.origin_id = %(origin)s::bigint)
+        and (not %(doubted)s::boolean or (j.doubt is not null and j.status in ('in_doubt', 'cancelled')))
+        and (not %(late)s::boolean or ({console_overdue}))
+    order by j.id desc limit %(limit)s))
+order by j.id desc;
 
 -- name: console_search
 -- Keys are indexed within their workflow. Hopping through that index also finds workflows that nobody has published.
@@ -92,9 +96,15 @@ union all
 -- A queued job's lane is its step, which spares a visit to the table.
 select lane, 'queued', count(*) from worker.jobs where status = 'queued' and workflow = %(workflow)s group by lane
 union all
-select step_id, status::text, count(*) from worker.jobs
-where workflow = %(workflow)s and (status = 'running' or status in ('scheduled', 'waiting', 'in_doubt', 'failed'))
-group by step_id, status;
+select step_id, 'running', count(*) from worker.jobs where status = 'running' and workflow = %(workflow)s group by step_id
+union all
+select j.step_id, s.status::text, count(*)
+from unnest('{scheduled, waiting, in_doubt, failed}'::worker.job_status[]) as s (status)
+cross join lateral (
+    select step_id from worker.jobs
+    where status = s.status and status in ('scheduled', 'waiting', 'in_doubt', 'failed') and workflow = %(workflow)s
+    order by id desc limit %(most)s) j
+group by j.step_id, s.status;
 
 -- name: console_throughput
 -- Jobs of every workflow count towards the bound, since the index does not tell them apart.
@@ -138,11 +148,17 @@ select pg_advisory_xact_lock('worker.job_subjects'::regclass::integer, hashtext(
 select worker.log_reveal(%(id)s::bigint, %(fields)s::text[], %(actor)s::text);
 
 -- name: console_log
--- Many jobs can be cancelled at one instant, so the job is part of the key.
+-- Many jobs can be cancelled at one instant, so the job is part of the key. The view would be read whole to be
+-- sorted, so the index of its larger half first tells how far back one page can reach.
 select a.*, (select j.workflow from worker.jobs j where j.id = a.job_id)
 from (
     select * from worker.operator_actions
     where at <= coalesce(%(at)s::timestamptz, 'infinity')
         and (at, coalesce(job_id, 0)) < (coalesce(%(at)s::timestamptz, 'infinity'), %(job)s::bigint)
+        and at >= coalesce((
+            select finished_at from worker.job_events
+            where kind in ('cancelled', 'resolved', 'resolve_refused', 'replayed', 'forked')
+                and finished_at < coalesce(%(at)s::timestamptz, 'infinity')
+            order by finished_at desc offset %(limit)s limit 1), '-infinity')
     order by at desc, coalesce(job_id, 0) desc limit %(limit)s
 ) a;

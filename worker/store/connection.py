@@ -25,7 +25,7 @@ _PASSING = ("08", "40", "53", "57", "58", "25006", "25P03", "25P04", "55P03")
 
 
 class Connection(psycopg.Connection[Any]):
-    """Gives up on a server that is silent for `patience` seconds. Keepalives miss a proxy that stops forwarding."""
+    """Gives up on an answer after `patience` seconds. Keepalives miss a proxy that stops forwarding."""
 
     patience: float | None = None
     preamble: tuple[str, ...] | None = None  # settings to repeat in each transaction; None until it has been set up
@@ -35,16 +35,14 @@ class Connection(psycopg.Connection[Any]):
 
     def _bounded(self, operation: Generator[Any, Any, Any], seconds: float) -> Generator[Any, Any, Any]:
         """psycopg resumes an operation when its socket is ready, and ten times a second when it is not."""
-        heard = time.monotonic()
+        deadline = time.monotonic() + seconds
         try:
             wanted = next(operation)
             while True:
-                if ready := (yield wanted):
-                    heard = time.monotonic()
-                elif time.monotonic() > heard + seconds:
+                wanted = operation.send((yield wanted))
+                if time.monotonic() > deadline:
                     self.close()
                     raise psycopg.OperationalError(f"the server gave no answer in {seconds:g} seconds")
-                wanted = operation.send(ready)
         except StopIteration as end:
             return end.value
 

@@ -83,7 +83,7 @@ def test_bulk_replay_counts_asks_and_sums_up_refusals(cli, client, url):
 def test_bulk_replay_spares_a_job_that_changed_while_the_question_stood(cli, client, url, monkeypatch):
     stopped(client, url, "bug")
     monkeypatch.setattr(replay, "confirm", lambda *_: client.replay(1))
-    assert "no longer failed" in cli("replay", "--status", "failed").stderr
+    assert "has changed meanwhile" in cli("replay", "--status", "failed").stderr
     assert kinds(client, 1).count("replayed") == 1
 
 

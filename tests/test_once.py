@@ -1,7 +1,7 @@
 """Once steps, reconcilers and resolving a doubt."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -98,6 +98,7 @@ def test_resolving_as_done_takes_the_fields_and_the_branch_from_a_person(url, cl
     flow.step(name="parse", to=END)(lambda state: None)
     job = run(url, client, flow)
     for options, error, message in [
+        ({"to": "parse", "if_seq": job.seq - 1}, Refused, "has changed meanwhile"),
         ({}, Refused, "parse or END: choose with --to"),
         ({"to": "submit"}, Refused, "not to 'submit'"),
         ({"to": "parse", "set": {"reciept": "x"}}, InvalidInput, "did you mean 'receipt'"),
@@ -117,7 +118,8 @@ def test_resolving_a_job_that_is_not_in_doubt_changes_nothing_but_the_log(url, c
     for done in (True, False):
         with pytest.raises(Refused, match="is not in doubt: it is succeeded"):
             client.resolve(job, done=done)
-    assert (client.get(job), kinds(client, job)[-2:]) == (job, ["resolve_refused"] * 2)
+    assert client.get(job) == replace(job, seq=job.seq + 2)
+    assert kinds(client, job)[-2:] == ["resolve_refused"] * 2
 
 
 def test_not_done_by_a_person_keeps_the_waiting_rules_unless_forced(url, client):

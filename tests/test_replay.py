@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
@@ -132,7 +133,7 @@ def test_editing_the_state_needs_consent_for_earlier_answers(app, client):
         ({"from_step": "parse", "keep": ["sumbit"]}, ReplayRefused, "did you mean 'submit'"),
         ({"from_step": "submit", "keep": ["submit"], "redo": ["submit"]}, ReplayRefused, "both redo and keep"),
         ({"from_step": "parse", "set": {"x": float("nan")}}, InvalidInput, "NaN"),
-        ({"from_step": "parse", "if_status": "failed"}, ReplayRefused, "no longer failed"),
+        ({"from_step": "parse", "if_seq": 1}, ReplayRefused, "has changed meanwhile"),
     ],
 )
 def test_a_wrong_replay_names_its_cause(app, client, options, error, message):
@@ -223,7 +224,7 @@ def test_a_fork_is_a_new_linked_job_under_the_same_guard(app, client):
     job = app.approved()
     fork = app.run(client.replay(job, from_step="check", keep=["approve", "submit"], fork=True))
     assert (fork.origin_id, fork.status, fork.state["check"], fork.state["submit"]) == (job.id, "succeeded", 2, 1)
-    assert client.get(job) == job
+    assert client.get(job) == replace(job, seq=job.seq + 1)
     assert client.events(job)[-1].detail["fork"] == fork.id
     assert len(set(app.keys["check"])) == 2
     late = app.run(client.replay(job, from_step="parse", fork=True))

@@ -1,7 +1,7 @@
 """Waits and signals."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -72,7 +72,7 @@ def test_a_wrong_signal_changes_nothing_but_the_log(url, client, step, payload, 
     before = client.get(job)
     with pytest.raises(SignalRefused, match=message):
         client.signal(job, step, payload, **options)
-    assert client.get(job) == before
+    assert client.get(job) == replace(before, seq=before.seq + 1)
     assert client.events(job)[-1].kind == "signal_refused"
     assert client.signal(job, "approve", Decision(True)).status == "queued"
 

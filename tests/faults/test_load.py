@@ -143,6 +143,8 @@ def test_an_old_snapshot_loses_no_job_and_claims_are_cheap_again_afterwards(url,
     def entries_read_by_a_claim():
         counter = "select pg_stat_get_xact_tuples_returned('worker.jobs_queued'::regclass)"
         with link.session() as session, session.transaction():
+            # A session looks again at which snapshots are gone only after some write, such as a lease's renewal.
+            session.execute("select pg_current_xact_id()")
             [(before,)] = session.execute(counter)
             assert session.all("jobs_claim", **claim) == []
             return session.execute(counter)[0][0] - before

@@ -39,7 +39,7 @@ def require_job_or_filter(job: str | None, wanted: Filter) -> None:
         raise click.UsageError("give either JOB or a filter (--workflow, --status, --step, --since)")
 
 
-def select(client: Client, wanted: Filter, *, unfinished: bool = False) -> list[int]:
+def select(client: Client, wanted: Filter, *, unfinished: bool = False) -> dict[int, int]:
     if not (ids := selection.matching(client, wanted, unfinished=unfinished)):
         selection.check_names(client, wanted)
     return ids

@@ -51,7 +51,7 @@ def check(client: Client, app: str | None, as_json: bool) -> None:
         raise Refused(f"this code would strand unfinished jobs ({counted(len(stranded), 'problem')})")
 
 
-def _read(client: Client, ids: list[int], what: str) -> Iterable[Row]:
+def _read(client: Client, ids: dict[int, int], what: str) -> Iterable[Row]:
     return progress(selection.rows(client, ids), what, total=len(ids))
 
 

@@ -54,7 +54,7 @@ def replay(
         ids = bulk.select(client, wanted)
         if ids and not dry_run:
             confirm(f"Replay {bulk.described(len(ids), wanted)}?", yes)
-        results = _each(client, ids, edits, how, None if dry_run else signed | {"if_status": wanted.status})
+        results = _each(client, ids, edits, how, None if dry_run else signed)
         if bulk.carry_out(results, len(ids), "Would replay" if dry_run else "Replayed", as_json) and not dry_run:
             raise click.exceptions.Exit(1)
     elif dry_run:
@@ -70,16 +70,16 @@ def replay(
 
 
 def _each(
-    client: Client, ids: list[int], edits: dict[str, str], how: dict[str, Any], really: dict[str, Any] | None
+    client: Client, ids: dict[int, int], edits: dict[str, str], how: dict[str, Any], really: dict[str, Any] | None
 ) -> Iterator[tuple[int, str | None]]:
     """Each job has a transaction of its own. Without `really`, the further arguments of a replay, it only plans."""
-    for id in ids:
+    for id, seq in ids.items():
         why = None
         try:
             if really is None:
                 why = client.plan_replay(id, set=typed(client, id, edits), **how).refusal
             else:
-                client.replay(id, set=typed(client, id, edits), **how, **really)
+                client.replay(id, set=typed(client, id, edits), if_seq=seq, **how, **really)
         except (Refused, InvalidInput, NotFound) as error:
             why = str(error)
         yield id, why

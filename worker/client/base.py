@@ -92,6 +92,11 @@ def lock(session: Session, job: JobRef) -> Row:
     return found[0]
 
 
+def changed_since(job: Row, seq: int | None) -> str | None:
+    """A person decided on the job as it was at `seq`. Why that decision no longer holds, if it does not."""
+    return None if seq in (None, job.seq) else f"job {job.id} has changed meanwhile, and is {job.status}; look again"
+
+
 def graph_of(session: Session, workflow: str, version: int | None = None) -> Graph:
     if graph := jobs.graph(session, text(workflow, "a workflow's name", longest=200), version):
         return graph

@@ -174,7 +174,7 @@ class Intake:
         # fmt: off
         return [
             Job(id, name, item.key, "scheduled" if later else "queued", start, 1, 0, None, item.subject, version,
-                options["priority"], now, now, None, None, None, False, _decode(item.state), True)
+                options["priority"], now, now, None, None, None, False, 1, _decode(item.state), True)
             if id else self._existing(item, firsts.get(item.key))
             for id, item in zip(ids, items, strict=True)
         ]

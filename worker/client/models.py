@@ -28,6 +28,7 @@ class Job:
     parent_id: int | None
     origin_id: int | None
     doubted: bool  # also while a reconciler asks, and after a cancel
+    seq: int  # of its latest event
     state: dict[str, Any] = field(repr=False)
     created: bool = False  # by the call that returned it
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import Raw
 
-from worker.client.base import Base, JobRef, get, graph_of, job_id, no_job, signature
+from worker.client.base import Base, JobRef, changed_since, get, graph_of, job_id, no_job, signature
 from worker.client.models import Job
 from worker.errors import ReplayRefused
 from worker.rules import history
-from worker.rules.records import Event, Note, Row, Status
+from worker.rules.records import Event, Note, Row
 from worker.rules.replay import Records, Replay, ReplayPlan
 from worker.rules.resolution import edited
 from worker.store import jobs
@@ -40,7 +40,7 @@ class Replaying(Base):
         keep: Collection[str] = (),
         set: dict[str, Any] | None = None,
         fork: bool = False,
-        if_status: Status | None = None,
+        if_seq: int | None = None,
         actor: str | None = None,
         reason: str | None = None,
     ) -> Job:
@@ -48,13 +48,14 @@ class Replaying(Base):
 
         Raises ReplayRefused until each effect or answer that could be repeated is named under `redo` or `keep`.
         `set` changes top-level fields first. With `fork`, a new, linked job is returned and this one stays as it is.
+        With `if_seq`, a `Job.seq`, it is refused if anything has happened to the job since.
         """
         actor, reason = signature(actor, reason)
         with self._session() as session, session.transaction():
             records = _records(session, job, lock=True)
             row = target = records.job
-            if if_status not in (None, row.status):
-                raise ReplayRefused(f"job {row.id} is no longer {if_status}: it is {row.status}")
+            if why := changed_since(row, if_seq):
+                raise ReplayRefused(why)
             replay, plan = _plan(session, records, from_step, redo, keep, set, fork)
             if plan.refusal:
                 raise ReplayRefused(plan.refusal)

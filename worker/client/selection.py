@@ -1,8 +1,9 @@
 """Jobs chosen by a filter, for commands that act on many. Private: it is no part of `Client`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from itertools import islice
 
 from worker.client.base import Base, signature, workflow_names
 from worker.client.reading import filters
@@ -23,11 +24,10 @@ class Filter:
     since: datetime | float | None = None
 
 
-def matching(client: Base, wanted: Filter, *, unfinished: bool = False) -> list[int]:
+def matching(client: Base, wanted: Filter, *, unfinished: bool = False) -> dict[int, int]:
+    """Each job's id, and the seq of its latest event."""
     with client._session() as session, session.transaction():
-        return [
-            id for id, _ in session.all("jobs_matching", **filters(session, **asdict(wanted), unfinished=unfinished))
-        ]
+        return dict(session.all("jobs_matching", **filters(session, **asdict(wanted), unfinished=unfinished)))
 
 
 def check_names(client: Base, wanted: Filter) -> None:
@@ -43,7 +43,7 @@ def check_names(client: Base, wanted: Filter) -> None:
         raise NotFound(f"no worker has published a step named {wanted.step!r}; {hint(wanted.step, steps)}")
 
 
-def rows(client: Base, ids: list[int]) -> Iterator[Row]:
+def rows(client: Base, ids: Iterable[int]) -> Iterator[Row]:
     """The jobs as they are now, a few at a time, with no transaction held open."""
     for chunk in _chunks(ids):
         with client._session() as session:
@@ -52,7 +52,7 @@ def rows(client: Base, ids: list[int]) -> Iterator[Row]:
 
 
 def cancel(
-    client: Base, ids: list[int], wanted: Filter, actor: str | None, reason: str | None
+    client: Base, ids: Iterable[int], wanted: Filter, actor: str | None, reason: str | None
 ) -> Iterator[tuple[int, str | None]]:
     """Cancel those that still match. Yields each id, with the reason if the job was left alone."""
     actor, reason = signature(actor, reason)
@@ -71,5 +71,6 @@ def _moved_on(job: Row, wanted: Filter) -> str | None:
     return None
 
 
-def _chunks(ids: list[int]) -> Iterator[list[int]]:
-    return (ids[start : start + _CHUNK] for start in range(0, len(ids), _CHUNK))
+def _chunks(ids: Iterable[int]) -> Iterator[list[int]]:
+    left = iter(ids)
+    return iter(lambda: list(islice(left, _CHUNK)), [])

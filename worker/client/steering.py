@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from worker.client.base import Base, JobRef, get, graph_of, lock, signature
+from worker.client.base import Base, JobRef, changed_since, get, graph_of, lock, signature
 from worker.client.models import Job
 from worker.errors import InvalidInput, NotFound, Refused, SignalRefused
 from worker.rules import outcomes, path, resolution, signals
@@ -64,6 +64,7 @@ class Steering(Base):
         set: dict[str, Any] | None = None,
         to: str | None = None,
         force: bool = False,
+        if_seq: int | None = None,
         actor: str | None = None,
         reason: str | None = None,
     ) -> Job:
@@ -71,6 +72,7 @@ class Steering(Base):
 
         If it did, the job goes on with the late result if there is one, changed by `set`, to `to`.
         If it did not, the step runs again; `force` says so without waiting for the step to settle.
+        With `if_seq`, a `Job.seq`, it is refused if anything has happened to the job since.
         """
         actor, reason = signature(actor, reason)
         if not isinstance(done, bool):
@@ -80,6 +82,8 @@ class Steering(Base):
 
         def decide(session: Session, row: Row) -> Move | Note:
             resolution.check_open(row)
+            if why := changed_since(row, if_seq):
+                raise Refused(why)
             graph = graph_of(session, row.workflow, row.version)
             names = graph.nodes[row.step_id].names if row.step_id in graph.nodes else (row.step_id,)
             if not done:

@@ -25,6 +25,7 @@ class Runners:
 
     def __init__(self, on_error: Callable[[BaseException], None], *, most: float = float("inf")) -> None:
         self._most = most
+        self._growing = threading.Lock()
         self._queue: SimpleQueue[tuple[Callable[[Any], None], Any] | None] = SimpleQueue()
         self._spare: list[None] = []  # one item for each thread that has nothing to do
         self._threads: list[threading.Thread] = []
@@ -34,10 +35,11 @@ class Runners:
         try:
             self._spare.pop()
         except IndexError:
-            if len(self._threads) < self._most:
-                thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            with self._growing:
+                if len(self._threads) < self._most:
+                    thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
+                    thread.start()
+                    self._threads.append(thread)
         self._queue.put((function, argument))
 
     def close(self, seconds: float) -> None:

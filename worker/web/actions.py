@@ -1,8 +1,7 @@
 """Acting on a job. Each action has a page that shows what will happen, and posts back to itself."""
 
 import hmac
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from flask import Blueprint, current_app, flash, g, redirect, request, url_for
@@ -45,11 +44,12 @@ def resolve(id: int) -> ResponseReturnValue:
     def act(view: View) -> Job:
         if number("seen") != view.row.seq:
             raise Refused("the job has changed since this form was loaded; look at it again")
-        client, form = console().client, request.form
+        client, form, how = console().client, request.form, signature()
+        how["if_seq"] = view.row.seq
         if form.get("done") == "yes":
-            return client.resolve(id, done=True, set=forms.changes(form), to=form.get("to") or None, **signature())
+            return client.resolve(id, done=True, set=forms.changes(form), to=form.get("to") or None, **how)
         if form.get("done") == "no":
-            return client.resolve(id, done=False, force="force" in form, **signature())
+            return client.resolve(id, done=False, force="force" in form, **how)
         raise InvalidInput("say whether the step took effect")
 
     def values(view: View) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def replay(id: int) -> ResponseReturnValue:
         if missing := [step for step, choice in chosen.items() if choice not in ("redo", "keep")]:
             raise InvalidInput(f"choose whether to keep or redo {', '.join(missing)}")
         redo, keep = ([step for step, choice in chosen.items() if choice == word] for word in ("redo", "keep"))
-        return client.replay(id, redo=redo, keep=keep, if_status=view.row.status, **wanted, **signature())
+        return client.replay(id, redo=redo, keep=keep, if_seq=view.row.seq, **wanted, **signature())
 
     def values(view: View) -> dict[str, Any]:
         try:
@@ -114,8 +114,7 @@ def _action(
     refusal = None
     if "confirm" in request.form:
         try:
-            with _in_turn(id):
-                job = act(_view(id))
+            job = act(_view(id))
         except WorkerError as error:
             refusal = error
         else:
@@ -125,18 +124,6 @@ def _action(
     shown = values(view)
     said = refusal and view.mask.text(str(refusal))
     return page(template, view=view, refusal=said, **shown), status_of(refusal) if refusal else 200
-
-
-@contextmanager
-def _in_turn(id: int) -> Iterator[None]:
-    """The second request of a double click must see what the first did, even if another process serves it.
-
-    Only one thread holds a connection for this, or those who wait could use up the pool.
-    """
-    with console().acting, console().client._session() as session, session.transaction():
-        session.all("session_may_idle", seconds=600)
-        session.all("console_turn", id=str(id))
-        yield
 
 
 def _view(id: int) -> View:

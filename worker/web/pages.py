@@ -1,7 +1,6 @@
 """What every page shares: the client, the frame around it, and what it shows when it cannot be shown."""
 
-import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from flask import Blueprint, abort, current_app, g, render_template, request, url_for
@@ -23,7 +22,6 @@ _TITLES = {400: "That cannot be done", 401: "Sign in", 403: "Not allowed", 404: 
 class Console:
     client: Client
     overdue_after: float
-    acting: threading.Lock = field(default_factory=threading.Lock)
 
 
 def console() -> Console:

@@ -87,7 +87,7 @@ def checker(schema: Schema) -> Callable[[dict[str, Any]], str | None]:
 
 
 def fields(schema: Schema) -> dict[str, Field]:
-    """The top-level fields in their declared order. A `dict` state has none."""
+    """The top-level fields in the schema's order, which JSONB does not keep. A `dict` state has none."""
     top = _resolve(schema, schema)
     shared = {"$defs": schema["$defs"]} if "$defs" in schema else {}
     found = {}

@@ -64,7 +64,9 @@ class Codec(Generic[T]):
                 raise self._unstorable(flaw) from None
             raise
         # The walk is slow, so it runs only when one of these cheap signs calls for it.
-        if (again != value or b"\\u0000" in data or flaws.misshapen(value, data)) and (flaw := flaws.find(value, again)):
+        if (again != value or b"\\u0000" in data or flaws.misshapen(value, data)) and (
+            flaw := flaws.find(value, again)
+        ):
             raise self._unstorable(flaw)
         return data
 

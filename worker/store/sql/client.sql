@@ -1,7 +1,7 @@
 -- name: job_public
 -- The fields of client.models.Job, in its order.
 j.id, j.workflow, j.key, j.status::text, j.step_id, j.visit, j.attempt, j.error, j.subject, j.version, j.priority,
-j.created_at, j.updated_at, j.finished_at, j.parent_id, j.origin_id, j.doubt is not null, j.state
+j.created_at, j.updated_at, j.finished_at, j.parent_id, j.origin_id, j.doubt is not null, j.seq, j.state
 
 -- name: jobs_get
 select {job_public} from worker.jobs j where j.id = any(%(ids)s::bigint[]);
@@ -53,7 +53,7 @@ with edge as (
 select {job_public} from page join worker.jobs j using (id) order by j.id desc;
 
 -- name: jobs_matching
-select j.id, j.status::text from worker.jobs j where {jobs_filter} order by j.id;
+select j.id, j.seq from worker.jobs j where {jobs_filter} order by j.id;
 
 -- name: plans_custom
 -- For statements whose best plan depends on which filters are given.

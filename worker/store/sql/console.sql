@@ -141,9 +141,6 @@ select step_id, count(*) as attempts, count(*) filter (where kind <> 'succeeded'
     percentile_disc(0.95) within group (order by seconds) as slow
 from attempt group by step_id;
 
--- name: console_turn
-select pg_advisory_xact_lock('worker.job_subjects'::regclass::integer, hashtext(%(id)s::text));
-
 -- name: console_reveal
 select worker.log_reveal(%(id)s::bigint, %(fields)s::text[], %(actor)s::text);
 

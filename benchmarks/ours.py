@@ -31,7 +31,7 @@ def fill(url, flow, jobs, scale=1):
     sql(url, "analyze worker.jobs")
 
 
-def worker(url, jobs=6000, steps=6, style="def", concurrency=100, sleep=0):
+def worker(url, jobs=8000, steps=6, style="def", concurrency=250, sleep=0):
     """With `concurrency=None`, every setting is at its default."""
     watch = Stopwatch()
 

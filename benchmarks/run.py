@@ -67,6 +67,7 @@ def steps(bench, chart_path=None):
         "Stepworker, async steps": ("ours.worker", {"style": "async"}),
         "Stepworker, once steps": ("ours.worker", {"style": "once"}),
         "Stepworker, worker run": ("processes.drain", {}),
+        "Stepworker, 100 at a time": ("ours.worker", {"concurrency": 100}),
         "Stepworker, default settings": ("ours.worker", {"concurrency": None, "jobs": 4000}),
         "Burr": ("peers.burr", {}),
         "Absurd": ("peers.absurd", {}),
@@ -81,6 +82,7 @@ def steps(bench, chart_path=None):
             f"{style} steps, share of def steps", rates[f"Stepworker, {style} steps"] / rates["Stepworker"], least=0.75
         )
     judge("worker run with its logging, times Burr", rates["Stepworker, worker run"] / rates["Burr"], least=5)
+    judge("100 at a time, times Burr", rates["Stepworker, 100 at a time"] / rates["Burr"], least=5)
     judge("default settings, times Burr", rates["Stepworker, default settings"] / rates["Burr"], least=2.5)
     print(f"         share of the bare append: {rates['Stepworker'] / rates.pop('bare append'):.2f}")
     if chart_path:
@@ -140,7 +142,7 @@ def growth(bench):
 
 def processes(bench):
     """Worker processes on one database"""
-    found = bench.medians({f"{n} processes": ("processes.drain", {"count": n, "jobs": 20000}) for n in (1, 2, 8, 32)})
+    found = bench.medians({f"{n} processes": ("processes.drain", {"count": n, "jobs": 16000}) for n in (1, 2, 8, 32)})
     rates = [each["rate"] for each in found.values()]
     judge("worst, share of the best", min(rates) / max(rates), least=0.7)
     judge("deadlocks", sum(each["deadlocks"] for each in found.values()), most=0)

@@ -23,7 +23,7 @@ create function worker.insert_jobs(
     trace text default null, parent_id bigint default null, parent_seq integer default null,
     origin_id bigint default null
 ) returns bigint[] language plpgsql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
-#variable_conflict use_variable
+#variable_conflict use_column
 declare
     now timestamptz := statement_timestamp();
     role text := session_user;
@@ -32,36 +32,41 @@ declare
     ids bigint[];
 begin
     with item as materialized (
-        select i.*, nextval('worker.job_ids') as id, gen_random_uuid() as salt, gen_random_uuid() as idempotency_key
-        from rows from (jsonb_to_recordset(items) as (state jsonb, key text, subject text))
-            with ordinality as i (state, key, subject, n)
-    ), digested as materialized (
-        select i.*, worker.event_digest(i.salt, null, i.state::text, null, null) as digest from item i
+        select i.*, worker.event_hash(
+            genesis, i.digest, i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, null, version, null, null,
+            null, null, null) as hash
+        from (
+            select i.*, worker.event_digest(i.salt, null, i.state::text, null, null) as digest
+            from (
+                select i.*, nextval('worker.job_ids') as id, gen_random_uuid() as salt
+                from rows from (jsonb_to_recordset(items) as (state jsonb, key text, subject text))
+                    with ordinality as i (state, key, subject, n)
+                offset 0
+            ) i
+            offset 0
+        ) i
     ), job as (
         insert into worker.jobs as j (
             id, workflow, key, key_hash, status, step_id, lane, subject, version, priority, created_at, updated_at,
             run_at, state, parent_id, parent_seq, origin_id, trace, idempotency_key, salt, seq, hash)
         select i.id, workflow, i.key, sha256(convert_to(i.key, 'UTF8')), status, step_id, coalesce(step_id, ''),
             i.subject, version, priority, now, now, greatest(run_at, now), i.state, parent_id, parent_seq, origin_id,
-            trace, i.idempotency_key, i.salt, 1,
-            worker.event_hash(genesis, i.digest, i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, null,
-                              version, null, null, null, null, null)
-        from digested i
-        on conflict do nothing
-        returning j.id, j.hash
-    ), result as materialized (
-        select i.n, j.id, j.hash, i.state, i.subject, i.digest from digested i left join job j on j.id = i.id
+            trace, gen_random_uuid(), i.salt, 1, i.hash
+        from item i
+        on conflict (workflow, key_hash) where key_hash is not null do nothing
+        returning j.id
     ), event as (
         insert into worker.job_events (
             job_id, seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, version,
             output_state, digest, hash)
-        select r.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, version, r.state, r.digest, r.hash
-        from result r where r.id is not null
+        select i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, version, i.state, i.digest, i.hash
+        from item i where i.key is null or i.id in (select j.id from job j)
     ), named as (
-        insert into worker.job_subjects select r.subject, r.id from result r
-        where r.id is not null and r.subject is not null
+        insert into worker.job_subjects select i.subject, i.id from item i
+        where i.subject is not null and (i.key is null or i.id in (select j.id from job j))
     )
-    select array_agg(r.id order by r.n) into ids from result r;
+    select array_agg(case when i.key is null or i.id in (select j.id from job j) then i.id end order by i.n)
+    into ids from item i;
     perform worker.notify(status::text);
     return ids;
 end $$;

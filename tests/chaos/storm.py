@@ -118,7 +118,7 @@ class Storm:
                 proxy.freeze()
                 seat.recover(fault.seconds, proxy.thaw)
             case "drop_reply":
-                proxy.drop_reply(b"succeeded")
+                proxy.drop_reply(b'"token"')
             case "crash":
                 self.server.crash()
                 self.server.start()

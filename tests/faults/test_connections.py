@@ -35,6 +35,18 @@ def test_jobs_that_arrive_while_the_listener_is_cut_start_and_listening_resumes(
 
 
 @pytest.mark.usefixtures("no_polling")
+def test_a_hint_that_comes_while_a_claim_holds_every_slot_is_not_lost(url, client, stage):
+    with working(url, line), psycopg.connect(url) as blocker:
+        until(lambda: query(url, LISTENERS))
+        blocker.execute("select pg_advisory_xact_lock('worker.pauses'::regclass::integer, 0)")
+        waiting = "select from pg_locks where locktype = 'advisory' and not granted"
+        until(lambda: query(url, "select worker.notify('queued')") and query(url, waiting))
+        job = client.enqueue(line, stage.state())  # after the blocked claim took its snapshot
+        blocker.commit()
+        reaches(client, job, "succeeded")
+
+
+@pytest.mark.usefixtures("no_polling")
 def test_a_slot_that_a_steps_own_transaction_frees_is_filled_without_polling(url, client):
     flow = Workflow("writes", state=dict)
     flow.step(name="write", transaction=True)(lambda state: None)

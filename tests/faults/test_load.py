@@ -1,6 +1,5 @@
 """What a worker's statements read when the table is full of jobs that cannot run, and other kinds of pressure."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -11,12 +10,12 @@ from support.databases import query
 from support.waiting import until
 from support.working import drain, working
 from worker import Limit, Workflow
-from worker.rules import outcomes
+from worker.rules import outcomes, path
 from worker.rules.records import Result
 from worker.runtime.catalogue import Catalogue
-from worker.store import jobs
+from worker.store import jobs, moving
 from worker.store.database import Address, Link
-from worker.store.statements import statement
+from worker.store.statements import numbered, statement
 
 flow = Workflow("load", state=dict)
 for name in ("first", "second", "paused"):
@@ -42,6 +41,8 @@ CANNOT_RUN = [
     ("load", "waiting", "2 days", "second", None),
 ]
 
+WRITES = ("jobs_claim", "jobs_move", "jobs_advance")
+
 
 def fill(url, workflow, status, due, step, line, *, count):
     query(url, FILL, [workflow, status, due, count, step, line])
@@ -59,10 +60,9 @@ class Plans:
     def prepare(self):
         self._session.connection.prepare_threshold = None
         self._session.execute("deallocate all")
-        for name in ("jobs_claim", "upkeep_tick", "limit_lines", "jobs_move", "worker_holdings", "work_remains"):
-            text = statement(name, "worker").decode()
-            names = self._parameters[name] = list(dict.fromkeys(re.findall(r"%\((\w+)\)s", text)))
-            self._session.execute(f"prepare {name} as {text % {each: f'${n}' for n, each in enumerate(names, 1)}}")
+        for name in (*WRITES, "upkeep_tick", "limit_lines", "worker_holdings", "work_remains"):
+            text, self._parameters[name] = numbered(statement(name, "worker"))
+            self._session.execute(f"prepare {name} as {text.decode()}")
 
     def buffers(self):
         self._run()  # A run that has to plan also reads the catalogues.
@@ -73,15 +73,17 @@ class Plans:
         given = self._claim | {"workflows": ["load"], "name": "w"}
         session.execute("begin")
         for name in self._parameters:
-            if name == "jobs_move":
+            if name in ("jobs_move", "jobs_advance"):
                 claimed = jobs.rows(session.all("jobs_claim", **self._claim))
                 done = Result("returned", state=b"{}", target="second")
-                moves = [jobs._wire(outcomes.conclude(job, done, graph, None)) for job in claimed]
-                given["moves"] = jobs.as_json(moves)
+                moves = [path.begin(outcomes.conclude(job, done, graph, None), graph) for job in claimed]
+                given["moves"] = jobs.as_json(
+                    list(map(moving._wire if name == "jobs_move" else moving._advance, moves))
+                )
             values = ", ".join(sql.quote(given[each]) for each in self._parameters[name])
             text = f"explain (analyze, buffers, format json) execute {name}{f'({values})' if values else ''}"
             plan = session.execute(text)[0][0][0]["Plan"]
-            if name in ("jobs_claim", "jobs_move"):
+            if name in WRITES:
                 assert plan["Actual Rows"] == 8
             # A writing CTE that nothing reads is not counted in its parent.
             found[name] = sum(n["Shared Hit Blocks"] + n["Shared Read Blocks"] for n in [plan, *plan.get("Plans", ())])
@@ -102,7 +104,7 @@ def test_jobs_that_cannot_run_cost_a_worker_next_to_nothing(url, client, each, p
     with link.session() as session:
         plans = Plans(session)
         client.pause("load", "paused")
-        client.enqueue_many(flow, [{}] * 150)
+        client.enqueue_many(flow, [{}] * 300)
         for kind in CANNOT_RUN:
             fill(url, *kind, count=1)
         plans.prepare()

@@ -52,7 +52,10 @@ class Steering(Base):
             except (InvalidInput, NotFound) as error:
                 raise SignalRefused(str(error)) from None
             log = jobs.entries(session, [row.id])
-            return signals.receive(row, graph, log, step, plain, actor=actor, reason=reason, visit=visit, id=id)
+            gathering = path.awaits_children(row) and bool(session.all("children_unfinished", ids=[row.id]))
+            return signals.receive(
+                row, graph, log, step, plain, actor=actor, reason=reason, visit=visit, id=id, gathering=gathering
+            )
 
         return self._steer(job, decide, Event("signal_refused", actor, detail={"step": step, "id": id}))
 
@@ -89,7 +92,12 @@ class Steering(Base):
             if not done:
                 return resolution.not_done(row, names, force, actor, reason)
             state, target = msgspec.json.decode(row.state), None
-            if late := resolution.late_result(row, jobs.entries(session, [row.id])):
+            late = resolution.late_result(row, jobs.entries(session, [row.id]))
+            if late and late.version != row.version and not set:
+                raise Refused(
+                    f"the late result (event {late.seq}) is of version {late.version}; give its values with --set"
+                )
+            if late and late.version == row.version:
                 state = path.with_changes(state, *session.one("event_states", id=row.id, seq=late.seq))
                 target = late.next_step
             schema = (jobs.graph(session, row.workflow, row.version, exact=True) or graph).schema

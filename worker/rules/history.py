@@ -76,6 +76,13 @@ def signals(entries: Sequence[Entry]) -> list[Entry]:
     return [e for e in entries if e.kind == "signalled" and (e.job_id, e.seq) not in refused]
 
 
+def discarded(signal: Entry, entries: Sequence[Entry]) -> bool:
+    """Whether it came early, and a replay threw it away before any attempt had used it."""
+    later = [e for e in entries if e.job_id == signal.job_id and e.seq > signal.seq]
+    used = any(e.detail.get("signal") == [signal.job_id, signal.seq] for e in later)
+    return bool(signal.detail.get("early")) and not used and any(e.kind == "replayed" for e in later)
+
+
 def effects(
     job: Row, entries: Sequence[Entry], graph: Graph, descendants: Mapping[tuple[int, int], Descendants]
 ) -> dict[str, dict[int, Effect]]:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from worker.rules.records import Brood, Event, Kept, Move, Past, Row
+from worker.rules.records import NO_MEMORY, Brood, Event, Kept, Move, Past, Row
 from worker.workflow.graph import Graph, Node
 from worker.workflow.steps import END
 
@@ -23,16 +23,16 @@ def leave(
     if event.next_step == END:
         return Move(replace(job, status="succeeded"), event, state)
     node = graph.nodes[event.next_step]
-    visit = visits_to(job, node) + 1
+    name, visit = node.names[0], visits_to(visits, node) + 1
     past = job.memory.recall(node.names, visit)
     job = replace(
         job,
         status="scheduled" if after else "queued",
-        step_id=node.name,
+        step_id=name,
         visit=visit,
         attempt=past.attempt,
         step_number=job.step_number + 1,
-        idempotency_key=past.key or derive_key(job, node.name, visit),
+        idempotency_key=past.key or derive_key(job, name, visit),
     )
     if brood is None:
         return Move(job, event, state, delay=after)
@@ -41,8 +41,8 @@ def leave(
     return Move(job, event, state, delay=after, memory=replace(job.memory, children=brood))
 
 
-def visits_to(job: Row, node: Node) -> int:
-    return max([job.visits.get(name, 0) for name in node.names])
+def visits_to(visits: dict[str, int], node: Node) -> int:
+    return visits.get(node.names[0], 0) if len(node.names) == 1 else max(visits.get(name, 0) for name in node.names)
 
 
 def derive_key(job: Row, step: str, visit: int) -> str:
@@ -73,6 +73,8 @@ def obstacle(job: Row, graph: Graph) -> str | None:
 
 def is_routine(job: Row, graph: Graph) -> bool:
     """Whether `begin` is all that the job needs on arrival. Otherwise a worker first thinks it over."""
+    if job.memory is NO_MEMORY and job.visit == 1:
+        return job.step_number <= graph.max_steps
     past = past_of(job, graph)
     unusual = past.signal or past.kept or past.expired or past.late
     return not (unusual or awaits_children(job) or obstacle(job, graph))

@@ -78,7 +78,7 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     children: Brood | None = None
 
     def recall(self, names: Iterable[str], visit: int) -> Past:
-        for name in names:
+        for name in names if self.visits else ():
             if past := self.visits.get(name, {}).get(visit):
                 return past
         return _BLANK

@@ -23,8 +23,12 @@ def receive(
     reason: str | None,
     visit: int | None,
     id: str | None,
+    gathering: bool,
 ) -> Move | Note | None:
-    """A Move wakes the job, a Note holds an early signal, and None is a harmless repeat. Raises SignalRefused."""
+    """A Move wakes the job, a Note holds an early signal, and None is a harmless repeat. Raises SignalRefused.
+
+    `gathering` says that the job waits for its children, and so not yet for a signal.
+    """
     try:
         node = graph.node(step)
     except InvalidInput as error:
@@ -32,11 +36,11 @@ def receive(
     if node.wait is None:
         raise SignalRefused(f"step {step!r} is not a wait")
     for earlier in history.signals(entries):
-        if id is not None and earlier.detail.get("id") == id:
+        if id is not None and earlier.detail.get("id") == id and not history.discarded(earlier, entries):
             if earlier.step_id in node.names and earlier.detail["payload"] == payload:
                 return None
             raise SignalRefused("an earlier signal had this id and another step or payload")
-    waiting = job.status == "waiting" and job.step_id in node.names
+    waiting = job.status == "waiting" and job.step_id in node.names and not gathering
     answers = job.visit if waiting else 1
     if why := _closed(job, graph, node, waiting, visit):
         raise SignalRefused(why)
@@ -58,9 +62,12 @@ def _closed(job: Row, graph: Graph, node: Node, waiting: bool, visit: int | None
         return f"visit {answers} of {node.name!r} has been answered already"
     if job.step_id in node.names and job.deadline and job.deadline <= job.now:
         return f"the wait at {node.name!r} timed out at {job.deadline.isoformat(timespec='seconds')}"
-    ahead = path.visits_to(job, node) == 0 and node.name in graph.reachable(job.step_id or graph.start)
+    ahead = path.visits_to(job.visits, node) == 0 and node.name in graph.reachable(job.step_id or graph.start)
     if not waiting and not (node.wait.early and ahead):
-        return f"job {job.id} is not waiting at {node.name!r}: it is {job.status} at {job.step_id or graph.start!r}"
+        now = (
+            "awaits its children" if path.awaits_children(job) else f"is {job.status} at {job.step_id or graph.start!r}"
+        )
+        return f"job {job.id} is not waiting at {node.name!r}: it {now}"
     if visit is not None and visit != answers:
         return f"the signal is for visit {visit} of {node.name!r}, but the open visit is {answers}"
     if visit is None and any(job.memory.recall(node.names, earlier).signal for earlier in range(1, answers)):

@@ -30,6 +30,10 @@ class Alarm:
     def due(self) -> bool:
         return self._at <= time.monotonic()
 
+    @property
+    def armed(self) -> bool:
+        return self._at < float("inf")
+
     def set(self, seconds: float = 0) -> None:
         if (at := time.monotonic() + seconds) < self._at:
             with self._changed:

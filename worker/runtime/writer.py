@@ -19,6 +19,7 @@ from worker.store.session import Session
 
 # With two, Python works on one batch while PostgreSQL works on the other.
 _WRITERS = 2
+_SMALL_BATCH = 16  # Splitting fewer jobs than this costs more than it gains.
 _BATCH_JOBS = 250
 _BATCH_BYTES = 4 * 1024 * 1024
 # A statement that we gave up on can still commit much later.
@@ -33,7 +34,7 @@ class Writers:
         self.cancels = Alarm()  # to ask whether the running attempts are still ours
         self.orphans = Alarm()  # to ask whether we own jobs that we never heard of
         self._parts, self._hand, self._executor = parts, parts.hand, executor
-        self._share = min(-(-parts.hand.slots // _WRITERS), _BATCH_JOBS)
+        self._share = min(max(-(-parts.hand.slots // _WRITERS), _SMALL_BATCH), _BATCH_JOBS)
         self._busy = [threading.Lock() for _ in range(_WRITERS)]
         self._strays = threading.Lock()
 
@@ -165,8 +166,9 @@ class Writers:
             hand.unreserve(count)
         if len(claimed) == count:
             hand.hungry = True
-            if hand.free > 0:
-                hand.outbox.put(None)
+        # Also for a hint that came meanwhile, when the other writer found every slot reserved.
+        if hand.hungry and hand.free > 0:
+            hand.outbox.put(None)
 
     def _drop_cancelled(self, session: Session) -> None:
         running = [held for held in self._hand.snapshot() if not held.closed]

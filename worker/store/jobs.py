@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
+from worker.errors import DatabaseError
 from worker.rules.history import Entry
 from worker.rules.records import NO_MEMORY, Doubt, Memory, Move, Note, Row
+from worker.store import moving
 from worker.store.session import Session
 from worker.workflow.graph import Graph
 
@@ -27,46 +28,6 @@ class Item(Struct, omit_defaults=True, gc=False):
     state: Raw
     key: str | None = None
     subject: str | None = None
-
-
-class _Wire(Struct, omit_defaults=True, gc=False):
-    """A move as the statement jobs_move reads it."""
-
-    id: int
-    token: int
-    seq: int
-    status: str
-    step_id: str | None
-    visit: int
-    attempt: int
-    step_number: int
-    version: int
-    visits: dict[str, int]
-    idempotency_key: str
-    failures: int = 0
-    losses: int = 0
-    error: str | None = None
-    subject: str | None = None
-    deadline: datetime | None = None
-    once: str | None = None
-    settle: float | None = None
-    doubt: Doubt | None = None
-    limit_name: str | None = None
-    limit_key: str | None = None
-    state: Raw | None = None
-    start: bool = False
-    delay: float | None = None
-    timeout: float | None = None
-    stopped: bool = False
-    memory: Memory | None = None
-    kind: str | None = None
-    actor: str | None = None
-    outcome: str | None = None
-    next_step: str | None = None
-    event_error: str | None = None
-    detail: dict[str, Any] | None = None
-    with_input: bool = False
-    ahead: bool = False
 
 
 def as_json(value: Any) -> str:
@@ -100,9 +61,9 @@ def move(session: Session, moves: Sequence[Move], *, worker: str | None = None) 
     A move is left out if its job has changed since it was read, or is locked by another transaction.
     """
     if not any(each.children for each in moves):
-        return _move(session, moves, worker)
+        return moving.write(session, moves, worker)
     with session.transaction():
-        moved = _move(session, moves, worker)
+        moved = moving.write(session, moves, worker)
         for each in moves:
             if each.children and applied(each, moved):
                 _insert_children(session, each)
@@ -196,47 +157,13 @@ def graph(session: Session, workflow: str, version: int | None = None, *, exact:
     return msgspec.json.decode(found, type=Graph) if found else None
 
 
-def _move(session: Session, moves: Sequence[Move], worker: str | None) -> dict[int, Row]:
-    sent = {(each.job.id, each.job.token + 1): each for each in moves}
-    found = session.all("jobs_move", moves=as_json([_wire(each) for each in moves]), worker=worker)
-    moved = {}
-    for id, status, attempt, started_at, deadline, stopped_at, token, seq, now, state in found:
-        asked = sent[id, token]
-        moved[id] = replace(
-            asked.job,
-            status=status,
-            attempt=attempt,
-            started_at=started_at,
-            deadline=deadline,
-            stopped_at=stopped_at,
-            token=token,
-            seq=seq,
-            now=now,
-            worker=worker if status == "running" else None,
-            memory=asked.memory or asked.job.memory,
-            state=state or (asked.state.decode() if asked.state else asked.job.state),
-        )
-    return moved
-
-
-def _wire(move: Move) -> _Wire:
-    j = move.job
-    # fmt: off
-    wire = _Wire(
-        j.id, j.token, j.seq, j.status, j.step_id, j.visit, j.attempt, j.step_number, j.version, j.visits,
-        j.idempotency_key, j.failures, j.losses, j.error, j.subject, j.deadline, j.once, j.settle, j.doubt,
-        j.limit_name, j.limit_key, Raw(move.state) if move.state else None,
-        move.start, move.delay, move.timeout, move.stopped, move.memory,
-    )
-    # fmt: on
-    if e := move.event:
-        wire.kind, wire.actor, wire.outcome, wire.next_step = e.kind, e.actor, e.outcome, e.next_step
-        wire.event_error, wire.detail, wire.with_input, wire.ahead = e.error, e.detail, e.with_input, e.ahead
-    return wire
-
-
 def _insert_children(session: Session, move: Move) -> None:
     job = move.job
+    # The replay guard cannot know that a step will fan out, so two jobs of one family can both get this far.
+    session.all("family_lock", origin=job.origin_id or job.id)
+    if twin := session.value("fan_out_twin", id=job.id, seq=job.seq + 1, origin=job.origin_id or job.id):
+        why = f"job {twin}, of the same family of forks, has started children at this step; replay to keep or redo them"
+        raise DatabaseError(why, "23000")
     # Runs of one workflow go in together, so that ids follow the order given.
     for (workflow, version, start), run in groupby(move.children or (), lambda c: (c.workflow, c.version, c.start)):
         items = [Item(Raw(child.state), subject=child.subject) for child in run]

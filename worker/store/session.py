@@ -12,7 +12,7 @@ from psycopg.rows import dict_row, tuple_row
 
 from worker.errors import DatabaseError
 from worker.store.connection import translate
-from worker.store.statements import quoted, statement
+from worker.store.statements import numbered, quoted, statement
 
 
 class Session:
@@ -22,6 +22,9 @@ class Session:
         self.connection = connection
         self.schema = schema
         self.behind_pooler = bool(preamble)
+        self._cursors: dict[
+            object, psycopg.RawCursor[Any]
+        ] = {}  # Each remembers how to convert its statement's values.
         self._preamble = preamble  # settings to repeat in each transaction, where a pooler keeps no session
 
     def all(self, name: str, /, **parameters: Any) -> list[Any]:
@@ -60,8 +63,12 @@ class Session:
         self.execute("commit" if outermost else "release stepworker")
 
     def execute(self, text: str | bytes, parameters: dict[str, Any] | None = None, shape: Any = tuple_row) -> list[Any]:
+        values = None
+        if parameters is not None:
+            text, names = numbered(text if isinstance(text, bytes) else text.encode())
+            values = [parameters[name] for name in names]
         try:
-            return self._execute(text, parameters, shape)
+            return self._execute(text, values, shape)
         except psycopg.Error as error:
             raise translate(error) from None
 
@@ -74,10 +81,11 @@ class Session:
     def _outside_transaction(self) -> bool:
         return bool(self.connection.autocommit and self.connection.pgconn.transaction_status == TransactionStatus.IDLE)
 
-    def _execute(self, text: str | bytes, parameters: dict[str, Any] | None, shape: Any) -> list[Any]:
+    def _execute(self, text: str | bytes, values: list[Any] | None, shape: Any) -> list[Any]:
         # A caller's connection may have cursors and rows of another kind. Without parameters there is no plan to keep.
-        cursor = psycopg.Cursor(self.connection, row_factory=shape)
-        cursor.execute(text, parameters, prepare=False if parameters is None else None)
+        if (cursor := self._cursors.get((text, shape))) is None:
+            cursor = self._cursors[text, shape] = psycopg.RawCursor(self.connection, row_factory=shape)
+        cursor.execute(text, values, prepare=False if values is None else None)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
 
@@ -88,10 +96,10 @@ class LoopSession(Session):
         super().__init__(connection, schema)
         self._loop = loop
 
-    def _execute(self, text: str | bytes, parameters: dict[str, Any] | None, shape: Any) -> list[Any]:
+    def _execute(self, text: str | bytes, values: list[Any] | None, shape: Any) -> list[Any]:
         async def run() -> list[Any]:
-            cursor = psycopg.AsyncCursor(self.connection, row_factory=shape)
-            await cursor.execute(text, parameters, prepare=False if parameters is None else None)
+            cursor = psycopg.AsyncRawCursor(self.connection, row_factory=shape)
+            await cursor.execute(text, values, prepare=False if values is None else None)
             return await cursor.fetchall() if cursor.rownumber is not None else []
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()

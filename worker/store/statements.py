@@ -1,13 +1,14 @@
 """Loads the named statements in sql/, which are written for the schema `worker`."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from worker.errors import InvalidInput
 
 _NAME = re.compile(r"^-- name: (\w+)\n", re.MULTILINE)
 _PART = re.compile(r"\{([a-z_]+)\}")
+_PARAMETER = re.compile(r"%\((\w+)\)s")
 _QUALIFIER = re.compile(r"\bworker\.(?=[a-z_])")
 
 
@@ -26,6 +27,13 @@ def in_schema(sql: str, schema: str) -> str:
 def statement(name: str, schema: str) -> bytes:
     """`{other}` in a statement stands for the text of that one."""
     return in_schema(_expanded(name), schema).encode()
+
+
+@lru_cache(1000)
+def numbered(text: bytes) -> tuple[bytes, tuple[str, ...]]:
+    """With $1 for the first %(name)s and so on, and those names. psycopg would do this anew for each long statement."""
+    names = tuple(dict.fromkeys(_PARAMETER.findall(text.decode())))
+    return _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", text.decode()).encode(), names
 
 
 def _expanded(name: str) -> str:

@@ -56,39 +56,48 @@ returning {job_row};
 -- name: jobs_move
 -- Appends each job's event, moves the job, and opens its next attempt. The token fences off a worker that has lost the
 -- job, and seq a decision made before the latest event. Repeating the statement therefore changes nothing.
+-- "offset 0" makes each level's values be computed once, without the copying that a CTE of its own would cost.
 with pause as materialized (
     select * from worker.pauses_in_force()
-), found as materialized (
-    select m.*, clock_timestamp() as now, m.state::text as output_text,
-        j.state as old_state, j.salt, j.hash as previous, j.code_version, j.subject as old_subject,
-        case when m.ahead then m.step_id else j.step_id end as event_step,
-        case when m.ahead then m.visit else j.visit end as event_visit,
-        case when m.ahead then m.attempt else j.attempt end as event_attempt,
-        case when m.ahead then m.step_number else j.step_number end as event_number,
-        case when m.ahead then m.version else j.version end as event_version,
-        case when m.ahead then m.idempotency_key else j.idempotency_key end as event_key,
-        j.once as event_once, j.started_at as began,
-        case when m.status = 'running' and exists (
-            select from pause p where coalesce(p.workflow = j.workflow, true) and coalesce(p.step_id = m.step_id, true)
-        ) then 'queued' else m.status end as new_status
-    from jsonb_to_recordset(%(moves)s::jsonb) as m (
-        id bigint, token bigint, seq integer, status worker.job_status, step_id text, visit integer, attempt integer,
-        step_number integer, version integer, visits jsonb, idempotency_key uuid, failures integer, losses integer,
-        error text, subject text, deadline timestamptz, once text, settle float8, doubt jsonb, limit_name text,
-        limit_key text, state jsonb, start boolean, delay float8, timeout float8, stopped boolean, memory jsonb,
-        kind text, actor text, outcome text, next_step text, event_error text, detail jsonb, with_input boolean,
-        ahead boolean)
-    cross join lateral (
-        select * from worker.jobs j
-        where j.id = m.id and j.token = m.token and j.seq = m.seq
-        for no key update skip locked
-    ) j
-), digested as materialized (
-    select f.*, f.start is true and f.new_status = 'running' as starts,
-        coalesce(f.deadline, f.now + make_interval(secs => f.timeout)) as new_deadline,
-        worker.event_digest(f.salt, case when f.with_input then f.old_state::text end, f.output_text, f.event_error,
-                            f.detail) as digest
-    from found f
+), move as materialized (
+    select m.*, case when m.kind is not null then worker.event_hash(
+        m.previous, m.digest, m.id, m.seq + 1, m.kind, m.event_step, m.event_visit, m.event_attempt, m.event_number,
+        coalesce(m.began, m.now), m.now, m.actor, session_user::text, m.code_version, m.event_version, m.next_step,
+        m.event_once, m.outcome, m.event_key, null) else m.previous end as hash
+    from (
+        select f.*, f.start is true and f.new_status = 'running' as starts,
+            coalesce(f.deadline, f.now + make_interval(secs => f.timeout)) as new_deadline,
+            worker.event_digest(f.salt, f.input_state::text, f.output_text, f.event_error, f.detail) as digest
+        from (
+            select m.*, clock_timestamp() as now, m.state::text as output_text,
+                case when m.with_input then j.state end as input_state, j.salt, j.hash as previous, j.code_version,
+                nullif(m.subject, j.subject) as new_subject, j.once as event_once, j.started_at as began,
+                case when m.ahead then m.step_id else j.step_id end as event_step,
+                case when m.ahead then m.visit else j.visit end as event_visit,
+                case when m.ahead then m.attempt else j.attempt end as event_attempt,
+                case when m.ahead then m.step_number else j.step_number end as event_number,
+                case when m.ahead then m.version else j.version end as event_version,
+                case when m.ahead then m.idempotency_key else j.idempotency_key end as event_key,
+                case when m.status = 'running' and exists (
+                    select from pause p
+                    where coalesce(p.workflow = j.workflow, true) and coalesce(p.step_id = m.step_id, true)
+                ) then 'queued' else m.status end as new_status
+            from jsonb_to_recordset(%(moves)s::jsonb) as m (
+                id bigint, token bigint, seq integer, status worker.job_status, step_id text, visit integer,
+                attempt integer, step_number integer, version integer, visits jsonb, idempotency_key uuid,
+                failures integer, losses integer, error text, subject text, deadline timestamptz, once text,
+                settle float8, doubt jsonb, limit_name text, limit_key text, state jsonb, start boolean, delay float8,
+                timeout float8, stopped boolean, memory jsonb, kind text, actor text, outcome text, next_step text,
+                event_error text, detail jsonb, with_input boolean, ahead boolean)
+            cross join lateral (
+                select * from worker.jobs j
+                where j.id = m.id and j.token = m.token and j.seq = m.seq
+                for no key update skip locked
+            ) j
+            offset 0
+        ) f
+        offset 0
+    ) m
 ), moved as (
     update worker.jobs j
     set token = j.token + 1, status = m.new_status, step_id = m.step_id, visit = m.visit, step_number = m.step_number,
@@ -109,33 +118,80 @@ with pause as materialized (
         updated_at = m.now,
         finished_at = case when m.new_status >= 'succeeded' then m.now end,
         unreported = m.new_status >= 'succeeded' and j.parent_id is not null,
-        seq = j.seq + (m.kind is not null)::integer,
-        hash = coalesce(case when m.kind is not null then worker.event_hash(
-            m.previous, m.digest, m.id, m.seq + 1, m.kind, m.event_step, m.event_visit, m.event_attempt, m.event_number,
-            coalesce(m.began, m.now), m.now, m.actor, session_user::text, m.code_version, m.event_version, m.next_step,
-            m.event_once, m.outcome, m.event_key, null) end, j.hash)
-    from digested m
+        seq = j.seq + (m.kind is not null)::integer, hash = m.hash
+    from move m
     where j.id = m.id
-    returning j.id, j.status, j.attempt, j.started_at, j.deadline, j.stopped_at, j.token, j.seq, j.hash, m.now,
-        m.output_text, m.kind, m.event_step, m.event_visit, m.event_attempt, m.event_number, m.began, m.actor,
-        m.code_version, m.event_version, m.next_step, m.event_once, m.outcome, m.event_key,
-        case when m.with_input then m.old_state end as input_state, m.state as output_state, m.event_error, m.detail,
-        m.digest, nullif(m.subject, m.old_subject) as new_subject
+    -- The next step gets the state as PostgreSQL stored it, exactly as it would after a crash.
+    returning j.id, j.status::text, j.attempt, j.started_at, j.deadline, j.stopped_at, j.token, j.seq, m.now,
+        case when j.status = 'running' then m.output_text end
 ), logged as (
     insert into worker.job_events (
         job_id, seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, code_version,
         version, next_step, once, outcome, idempotency_key, input_state, output_state, error, detail, digest, hash)
-    select id, seq, kind, event_step, event_visit, event_attempt, event_number, coalesce(began, now), now, actor,
+    select id, seq + 1, kind, event_step, event_visit, event_attempt, event_number, coalesce(began, now), now, actor,
         session_user::text, code_version, event_version, next_step, event_once, outcome, event_key, input_state,
-        output_state, event_error, detail, digest, hash
-    from moved where kind is not null
+        state, event_error, detail, digest, hash
+    from move where kind is not null
 ), named as (
-    insert into worker.job_subjects select new_subject, id from moved where new_subject is not null on conflict do nothing
+    insert into worker.job_subjects select new_subject, id from move where new_subject is not null on conflict do nothing
 )
--- The next step gets the state as PostgreSQL stored it, exactly as it would after a crash.
-select id, status::text, attempt, started_at, deadline, stopped_at, token, seq, now,
-    case when status = 'running' then output_text end
-from moved;
+select * from moved;
+
+-- name: jobs_advance
+-- jobs_move for the common case only, at two thirds of the cost: an attempt succeeded, and either the next one starts
+-- or the job ends. It has the same fence. What it leaves out, such as a paused job, goes to jobs_move.
+with pause as materialized (
+    select * from worker.pauses_in_force()
+), step as materialized (
+    select s.*, worker.event_hash(
+        s.previous, s.digest, s.id, s.seq + 1, 'succeeded', s.step_id, s.visit, s.attempt, s.step_number, s.started_at,
+        s.now, s.worker, session_user::text, s.code_version, s.version, coalesce(s.next, '__end__'), s.once, s.outcome,
+        s.idempotency_key, null) as hash
+    from (
+        select f.*, worker.event_digest(f.salt, f.input_state::text, f.output_text, null, null) as digest
+        from (
+            select m.*, j.*, clock_timestamp() as now, m.state::text as output_text,
+                case when j.once is not null then 'done' end as outcome
+            from jsonb_to_recordset(%(moves)s::jsonb) as m (
+                id bigint, token bigint, seq integer, state jsonb, visits jsonb, subject text, next text, key uuid,
+                next_visit integer, next_once text, settle float8)
+            cross join lateral (
+                select j.step_id, j.visit, j.attempt, j.step_number, j.started_at, j.worker, j.code_version, j.version,
+                    j.once, j.idempotency_key, j.state as input_state, j.salt, j.hash as previous
+                from worker.jobs j
+                where j.id = m.id and j.token = m.token and j.seq = m.seq and j.subject is not distinct from m.subject
+                    and not exists (select from pause p where coalesce(p.workflow = j.workflow, true)
+                                    and coalesce(p.step_id = m.next, true))
+                for no key update skip locked
+            ) j
+            offset 0
+        ) f
+        offset 0
+    ) s
+), logged as (
+    insert into worker.job_events (
+        job_id, seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, code_version,
+        version, next_step, once, outcome, idempotency_key, input_state, output_state, digest, hash)
+    select id, seq + 1, 'succeeded', step_id, visit, attempt, step_number, started_at, now, worker, session_user::text,
+        code_version, version, coalesce(next, '__end__'), once, outcome, idempotency_key, input_state, state, digest, hash
+    from step
+)
+update worker.jobs j
+set token = j.token + 1, seq = j.seq + 1, hash = s.hash, state = s.state, visits = s.visits, updated_at = s.now,
+    error = null, failures = 0, losses = 0, deadline = null, once = s.next_once, settle = s.settle,
+    step_id = coalesce(s.next, j.step_id), idempotency_key = coalesce(s.key, j.idempotency_key),
+    step_number = j.step_number + (s.next is not null)::integer,
+    visit = case when s.next is null then j.visit else coalesce(s.next_visit, 1) end,
+    attempt = case when s.next is null then j.attempt else 1 end,
+    status = case when s.next is null then 'succeeded' else j.status end,
+    worker = case when s.next is not null then j.worker end,
+    code_version = case when s.next is not null then j.code_version end,
+    started_at = case when s.next is not null then s.now end,
+    finished_at = case when s.next is null then s.now end,
+    unreported = s.next is null and j.parent_id is not null
+from step s
+where j.id = s.id
+returning j.id, j.token, s.now, case when s.next is not null then s.output_text end;
 
 -- name: job_note
 -- Appends an event and leaves the token alone, so whichever worker has the job keeps it.
@@ -170,6 +226,24 @@ set seq = e.seq, hash = e.hash, memory = coalesce(%(memory)s::jsonb, j.memory),
     stopped_at = case when %(settles_doubt)s then null when %(stopped)s then e.finished_at else j.stopped_at end
 from logged e
 where j.id = %(id)s::bigint;
+
+-- name: family_lock
+select pg_advisory_xact_lock('worker.jobs'::regclass::integer, hashint8(%(origin)s::bigint));
+
+-- name: fan_out_twin
+-- A relative that fanned out at the same step and visit since this job was last let through by the replay guard.
+select other.job_id
+from worker.job_events own
+cross join (select %(origin)s::bigint as id union all select id from worker.jobs where origin_id = %(origin)s::bigint) r
+cross join lateral (
+    select e.job_id from worker.job_events e
+    where e.job_id = r.id and e.job_id <> own.job_id and (e.step_id, e.visit) = (own.step_id, own.visit)
+        and e.kind <> 'kept' and e.detail ? 'children' and e.finished_at > (
+            select max(g.finished_at) from worker.job_events g
+            where g.job_id = own.job_id and g.kind in ('enqueued', 'replayed'))
+) other
+where own.job_id = %(id)s::bigint and own.seq = %(seq)s::integer
+limit 1;
 
 -- name: events_outline
 select e.job_id, e.seq, e.kind, coalesce(e.step_id, ''), e.visit, e.attempt, e.step_number, e.version, e.next_step,

@@ -341,7 +341,7 @@ create function worker.insert_jobs(
     trace text default null, parent_id bigint default null, parent_seq integer default null,
     origin_id bigint default null
 ) returns bigint[] language plpgsql security definer set search_path = pg_catalog, pg_temp set jit = off as $$
-#variable_conflict use_variable
+#variable_conflict use_column
 declare
     now timestamptz := statement_timestamp();
     role text := session_user;
@@ -350,36 +350,41 @@ declare
     ids bigint[];
 begin
     with item as materialized (
-        select i.*, nextval('worker.job_ids') as id, gen_random_uuid() as salt, gen_random_uuid() as idempotency_key
-        from rows from (jsonb_to_recordset(items) as (state jsonb, key text, subject text))
-            with ordinality as i (state, key, subject, n)
-    ), digested as materialized (
-        select i.*, worker.event_digest(i.salt, null, i.state::text, null, null) as digest from item i
+        select i.*, worker.event_hash(
+            genesis, i.digest, i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, null, version, null, null,
+            null, null, null) as hash
+        from (
+            select i.*, worker.event_digest(i.salt, null, i.state::text, null, null) as digest
+            from (
+                select i.*, nextval('worker.job_ids') as id, gen_random_uuid() as salt
+                from rows from (jsonb_to_recordset(items) as (state jsonb, key text, subject text))
+                    with ordinality as i (state, key, subject, n)
+                offset 0
+            ) i
+            offset 0
+        ) i
     ), job as (
         insert into worker.jobs as j (
             id, workflow, key, key_hash, status, step_id, lane, subject, version, priority, created_at, updated_at,
             run_at, state, parent_id, parent_seq, origin_id, trace, idempotency_key, salt, seq, hash)
         select i.id, workflow, i.key, sha256(convert_to(i.key, 'UTF8')), status, step_id, coalesce(step_id, ''),
             i.subject, version, priority, now, now, greatest(run_at, now), i.state, parent_id, parent_seq, origin_id,
-            trace, i.idempotency_key, i.salt, 1,
-            worker.event_hash(genesis, i.digest, i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, null,
-                              version, null, null, null, null, null)
-        from digested i
-        on conflict do nothing
-        returning j.id, j.hash
-    ), result as materialized (
-        select i.n, j.id, j.hash, i.state, i.subject, i.digest from digested i left join job j on j.id = i.id
+            trace, gen_random_uuid(), i.salt, 1, i.hash
+        from item i
+        on conflict (workflow, key_hash) where key_hash is not null do nothing
+        returning j.id
     ), event as (
         insert into worker.job_events (
             job_id, seq, kind, step_id, visit, attempt, step_number, started_at, finished_at, actor, role, version,
             output_state, digest, hash)
-        select r.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, version, r.state, r.digest, r.hash
-        from result r where r.id is not null
+        select i.id, 1, 'enqueued', step_id, 1, 0, 1, now, now, actor, role, version, i.state, i.digest, i.hash
+        from item i where i.key is null or i.id in (select j.id from job j)
     ), named as (
-        insert into worker.job_subjects select r.subject, r.id from result r
-        where r.id is not null and r.subject is not null
+        insert into worker.job_subjects select i.subject, i.id from item i
+        where i.subject is not null and (i.key is null or i.id in (select j.id from job j))
     )
-    select array_agg(r.id order by r.n) into ids from result r;
+    select array_agg(case when i.key is null or i.id in (select j.id from job j) then i.id end order by i.n)
+    into ids from item i;
     perform worker.notify(status::text);
     return ids;
 end $$;
@@ -437,7 +442,7 @@ comment on function worker.enqueue is 'Adds a job and returns its id. A key that
 
 revoke all on function worker.insert_jobs, worker.jobs_by_key, worker.introduce_workflow, worker.enqueue from public;
 
-insert into worker.migrations values (3, '0003_enqueue', '98b619ae588a86eadf26b1a14772ef880f1d9ef4e04e73ea335bf52666b1989c');
+insert into worker.migrations values (3, '0003_enqueue', '9b4b3af23bdb4612f22526de821dcc2bdaa33546ba6fe2487b10ab5e16d4772f');
 
 -- The kill switch, limits, and the view that says why a job is not running.
 
@@ -713,7 +718,10 @@ return strpos(said, subject) > 0
     and said ~ ('(?<![[:alnum:]])' || regexp_replace(subject, '[^[:alnum:]]', E'\\\\\\&', 'g') || '(?![[:alnum:]])');
 
 create function worker.holds(state jsonb, subject text) returns boolean language sql immutable strict
-return jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject));
+return jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject))
+    or case when subject ~ '^[1-9][0-9]*$' then
+        jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject::numeric))
+    else false end;
 
 -- The jobs of a subject, or one job, with their forks, the jobs they were forked from, and children at any depth.
 -- A job enqueued by name has no subject until a worker takes it, so its state is searched instead.
@@ -859,6 +867,6 @@ end $$;
 
 revoke all on function worker.erase, worker.prune from public;
 
-insert into worker.migrations values (7, '0007_retention', '6868822123bf0be85782ebfba2b559b237b9562209c193d509d1303738f8d031');
+insert into worker.migrations values (7, '0007_retention', 'a83934f8e4ed54906749d2ff123dd425f0234634268eb3619daa617eebfbbb1b');
 
 commit;

@@ -12,7 +12,10 @@ return strpos(said, subject) > 0
     and said ~ ('(?<![[:alnum:]])' || regexp_replace(subject, '[^[:alnum:]]', E'\\\\\\&', 'g') || '(?![[:alnum:]])');
 
 create function worker.holds(state jsonb, subject text) returns boolean language sql immutable strict
-return jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject));
+return jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject))
+    or case when subject ~ '^[1-9][0-9]*$' then
+        jsonb_path_exists(state, 'strict $.** ? (@ == $subject)', jsonb_build_object('subject', subject::numeric))
+    else false end;
 
 -- The jobs of a subject, or one job, with their forks, the jobs they were forked from, and children at any depth.
 -- A job enqueued by name has no subject until a worker takes it, so its state is searched instead.

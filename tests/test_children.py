@@ -6,7 +6,7 @@ import pytest
 
 from support.databases import query
 from support.working import attempts, drain
-from worker import Child, Fail, Goto, ReplayRefused, Workflow
+from worker import Child, Fail, Goto, ReplayRefused, SignalRefused, Workflow
 
 
 @dataclass
@@ -122,3 +122,42 @@ def test_a_child_that_a_replay_of_its_parent_replaced_cannot_be_replayed(url, cl
         with pytest.raises(ReplayRefused, match="left behind"):
             client.replay(first, fork=fork)
     assert family.paid == [1]
+
+
+def test_a_parent_does_not_go_on_with_an_erased_childs_empty_state(url, client):
+    family = Family(url, client)
+    job = family.start([1, 2])
+    client.erase(job=client.jobs(parent=job.id)[0])
+    assert "1 of 2 child jobs have been erased" in family.run(client.replay(job, from_step="collect")).error
+
+
+def test_two_forks_cannot_both_fan_out_unasked(url, client):
+    family = Family(url, client, once=True)
+    job = client.enqueue(family.batch, {"numbers": [1]})
+    fork = client.replay(job, fork=True)
+    failed, succeeded = sorted((family.run(job), client.get(fork)), key=lambda each: each.status)
+    assert f"job {succeeded.id}, of the same family" in failed.error
+    assert family.run(client.replay(failed, keep=["split"])).state == succeeded.state
+    assert family.paid == [1]
+
+
+def test_a_cancelled_child_that_is_in_doubt_stops_its_parent_even_with_allow_failures(url, client):
+    family, doubtful = Family(url, client, allow_failures=True), Workflow("claim", state=Claim)
+    doubtful.step(name="check", once=True)(lambda state: 1 / 0)
+    job = family.start([1], family.batch, doubtful)
+    assert job.status == "waiting"
+    client.cancel(client.jobs(parent=job.id)[0])
+    assert "1 cancelled child jobs are in doubt" in family.run(job).error
+
+
+def test_waits_before_and_after_a_fan_out(url, client):
+    family, flow = Family(url, client, once=True), Workflow("flow")
+    flow.wait(name="approve")(lambda state, yes: Goto(children=[Child(family.claim, Claim(1))]))
+    flow.wait(name="sign_off")(lambda state, yes: None)
+    job = family.run(client.enqueue(flow, {}), flow)
+    family.run(client.signal(job, "approve", True), flow)
+    with pytest.raises(SignalRefused, match="awaits its children"):
+        client.signal(job, "sign_off", True)
+    family.run(job, flow, family.claim)
+    assert "--keep approve" in client.plan_replay(job, set={"amount": 999}).refusal
+    assert family.run(client.signal(job, "sign_off", True), flow).status == "succeeded"

@@ -192,3 +192,8 @@ def test_from_asyncio(client, url):
             assert (await twin.verify_audit(seal=seal)).ok
 
     asyncio.run(main())
+
+
+def test_a_subject_that_is_a_number_is_found_before_any_worker_has_named_it(client):
+    job = client.cancel(client.enqueue("by_name", {"patient": 123456}))
+    assert client.erase(subject="123456").jobs == [job.id]

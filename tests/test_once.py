@@ -1,7 +1,9 @@
 """Once steps, reconcilers and resolving a doubt."""
 
+import asyncio
 import threading
-from dataclasses import dataclass, replace
+import uuid
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -177,3 +179,60 @@ def test_doubt_survives_a_cancel_and_stays_listed(url, client):
     drain(url, flow)
     assert (client.get(job).state, len(calls)) == ({"receipt": "r-1"}, 1)
     assert attempts(client, job) == [("submit", 1, "failed")]
+
+
+def test_the_reconciler_sees_the_same_random_default_as_the_step(url, client):
+    @dataclass
+    class Claim:
+        reference: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    flow, portal = Workflow("flow", state=Claim), []
+    flow.step(name="submit", once=True)(lambda state: portal.append(state.reference) or 1 / 0)
+
+    @flow.reconcile("submit", settle=0)
+    def find(state):
+        if state.reference not in portal:
+            raise NotDone
+
+    job = client.enqueue("flow", {})
+    drain(url, flow)
+    assert (client.get(job).status, portal) == ("succeeded", [client.get(job).state["reference"]])
+
+
+def test_an_async_step_has_not_stopped_while_its_thread_runs(url, client):
+    flow, go, portal = Workflow("flow"), threading.Event(), []
+
+    @flow.step(once=True, timeout=0.2, retry=Retry(backoff=0))
+    async def submit(state):
+        await asyncio.to_thread(lambda: go.wait(30) and portal.append("request"))
+
+    @flow.reconcile(submit, settle=0)
+    def find(state):
+        if not portal:
+            raise NotDone
+
+    job = client.enqueue(flow, {})
+    with working(url, flow):
+        until(lambda: kinds(client, job).count("reconciled") >= 2)
+        go.set()
+        reaches(client, job, "succeeded")
+    assert (portal, attempts(client, job)) == (["request"], [("submit", 1, "failed")])
+
+
+def test_a_late_result_of_an_older_version_is_not_dropped_without_a_word(url, client):
+    go = threading.Event()
+    old, _ = submitting(lambda state: accept(state) if go.wait(30) else None, timeout=0.2)
+    with working(url, old):
+        job = reaches(client, client.enqueue(old, State()), "in_doubt")
+        client.pause()
+        client.resolve(job, done=False, force=True)
+        go.set()
+        until(lambda: "late" in kinds(client, job))
+    client.resume()
+    new = Workflow("flow", state=State, version=2)
+    new.step(name="submit", once=True)(accept)
+    new.upgrade(1)(lambda state: None)
+    drain(url, new)
+    with pytest.raises(Refused, match="is of version 1; give its values with --set"):
+        client.resolve(job, done=True)
+    assert client.resolve(job, done=True, set={"receipt": "r-1"}).status == "succeeded"

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from worker import InvalidInput, InvalidWorkflow
-from worker.workflow.state import Codec
+from worker.workflow.state import Codec, to_json
 
 
 class Colour(StrEnum):
@@ -146,3 +146,44 @@ def test_fields_of_newer_code_are_kept_at_any_depth():
     assert kept["urgent"] is True
     assert kept["extra"] == {}
     assert kept["lines"] == [lines[2], {"code": "B", "price": 2}, lines[0], {"code": "new"}]
+
+
+@pytest.mark.parametrize("options", [{"serialization_alias": "Receipt"}, {"exclude": True}])
+def test_a_field_that_pydantic_would_not_read_back_is_refused(options):
+    class Claim(pydantic.BaseModel):
+        receipt: str = pydantic.Field("", **options)
+
+    with pytest.raises(InvalidInput, match="would lose 'receipt'"):
+        Codec(Claim, "the state").dump(Claim(receipt="r-1"))
+
+
+def test_a_subclass_that_would_come_back_as_its_base_is_refused():
+    @dataclass
+    class Priced(Line):
+        price: int
+
+    with pytest.raises(InvalidInput, match=r"'lines\[0\]' would lose 'price'"):
+        Codec(State, "the state").dump(State(lines=[Priced("a", 1)]))
+
+
+def test_a_stored_alias_does_not_win_over_the_steps_value():
+    class Claim(pydantic.BaseModel):
+        receipt: str = pydantic.Field(validation_alias=pydantic.AliasChoices("Receipt", "receipt"))
+
+    kept = Codec(Claim, "the state").keep_unknown_fields('{"Receipt": "old", "other": 1}', b'{"receipt": "new"}')
+    assert json.loads(kept) == {"receipt": "new", "other": 1}
+
+
+def test_pydantics_own_rules_hold_inside_other_types_and_for_its_dataclasses():
+    @pydantic.dataclasses.dataclass
+    class Dose:
+        amount: int = pydantic.Field(1, gt=0)
+
+    class Labelled(Model):
+        @pydantic.computed_field
+        def label(self) -> str:
+            return self.name
+
+    with pytest.raises(InvalidInput, match="greater than 0"):
+        Codec(list[Dose], "the payload").load('[{"amount": 0}]')
+    assert "label" not in json.loads(to_json(Labelled(), "the payload"))

@@ -23,7 +23,7 @@ class Decision:
 
     def __post_init__(self):
         if self.note == "forbidden":
-            raise ValueError("that note is not allowed")
+            raise LookupError("that note is not allowed")
 
 
 def approval(**options):
@@ -162,10 +162,11 @@ def test_an_early_signal_is_held_for_the_first_visit_only(url, client):
 
 def test_a_replay_discards_an_early_signal(url, client):
     job = client.enqueue(flow := approval(early=True), State())
-    client.signal(job, "approve", Decision(True))
+    client.signal(job, "approve", Decision(True), id="callback")
     client.replay(job)
     drain(url, flow)
     assert client.get(job).status == "waiting"
+    assert client.signal(job, "approve", Decision(True), id="callback").status == "queued"
 
 
 def test_no_early_signal_is_lost_just_before_at_or_after_the_wait_begins(url, client):

@@ -12,7 +12,7 @@ from worker.rules.outcomes import doubted
 from worker.rules.records import FINISHED, Event, Move, Row
 from worker.workflow.declare import Definition
 from worker.workflow.state import to_json
-from worker.workflow.values import describe
+from worker.workflow.values import describe, storable
 
 
 def prepare(job: Row, flow: Definition[Any], children: Mapping[str, int]) -> Move:
@@ -20,7 +20,7 @@ def prepare(job: Row, flow: Definition[Any], children: Mapping[str, int]) -> Mov
     try:
         return _prepare(job, flow, children)
     except InvalidInput as error:
-        return path.stop(job, str(error))
+        return path.stop(job, _said(error))
     except BaseException as error:
         return path.stop(job, f"step {job.step_id!r} could not be prepared: {describe(error)}")
 
@@ -58,17 +58,23 @@ def _prepare(job: Row, flow: Definition[Any], children: Mapping[str, int]) -> Mo
     if step.payload and past.signal:
         try:
             step.payload.load(msgspec.json.encode(past.signal.payload))
-        except InvalidInput as error:
+        except Exception as error:
             detail = {"signal": [past.signal.job_id, past.signal.seq]}
-            event = Event("signal_refused", past.signal.actor, error=str(error), detail=detail)
+            event = Event("signal_refused", past.signal.actor, error=_said(error), detail=detail)
             return Move(job, event, memory=job.memory.noting(step.names, job.visit, signal=None))
     elif step.wait and (past.expired or (job.deadline and job.deadline <= job.now)):
         return path.hold(path.time_out(job, graph, kept=past.expired))
+    if step.once and (pinned := flow.codec.pin_defaults(job.state)):
+        return Move(job, Event("upgraded", job.worker, detail={"from_version": job.version}, with_input=True), pinned)
     if step.limit or (flow.subject and job.subject is None):
         state = flow.codec.load(job.state)
         move = Move(replace(job, subject=flow.subject_of(state) or job.subject))
         return path.begin(move, graph, step.limit._key_for(state) if step.limit else None)
     return path.begin(Move(job), graph)
+
+
+def _said(error: Exception) -> str:
+    return storable(str(error), 4000) if isinstance(error, InvalidInput) else describe(error)
 
 
 def _upgrade(job: Row, flow: Definition[Any]) -> Move:
@@ -93,12 +99,14 @@ def _gather(job: Row, children: Mapping[str, int]) -> Move | None:
     brood = job.memory.children
     if brood is None or not path.awaits_children(job):
         return None
-    if any(status not in FINISHED for status in children):
+    if any(status not in (*FINISHED, "doubted") for status in children):
         if brood.job_id != job.id:
             return path.stop(job, f"the kept children of job {brood.job_id} are running again; resume when they end")
         return Move(replace(job, status="waiting", deadline=None))
+    if "doubted" in children:
+        return path.stop(job, f"{children['doubted']} cancelled child jobs are in doubt; resolve them, then resume")
     if gone := brood.count - sum(children.values()):
-        return path.stop(job, f"{gone} of {brood.count} child jobs have been pruned")
+        return path.stop(job, f"{gone} of {brood.count} child jobs have been erased")
     if (unwell := brood.count - children.get("succeeded", 0)) and not brood.allow_failures:
         return path.stop(job, f"{unwell} of {brood.count} child jobs did not succeed; replay them, then this job")
     return None

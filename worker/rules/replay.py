@@ -173,7 +173,8 @@ class Replay:
         """Whether an effect needs consent though the graph does not lead back to it."""
         if step not in self._graph.nodes and any(effect.kind != "wait" for effect in visits.values()):
             return True  # It may live on under another name.
-        return edited and any(e.kind == "wait" and visit <= self._behind(step) for visit, e in visits.items())
+        answered = [visit for visit, e in visits.items() if e.kind == "wait" or "signal" in e.evidence.detail]
+        return edited and any(visit <= self._behind(step) for visit in answered)
 
     def _repeat(self, step: str, visits: dict[int, Effect]) -> Repeat:
         last = max(visits.values(), key=lambda effect: effect.evidence.finished_at)

@@ -26,8 +26,8 @@ def check_open(job: Row) -> None:
 
 def late_result(job: Row, entries: Iterable[Entry]) -> Entry | None:
     """The latest event with a result that the doubted step returned after it had been given up."""
-    attempt = ("late", "done", job.idempotency_key, job.version)
-    found = [e for e in entries if (e.kind, e.outcome, e.idempotency_key, e.version) == attempt]
+    attempt = ("late", "done", job.idempotency_key)
+    found = [e for e in entries if (e.kind, e.outcome, e.idempotency_key) == attempt]
     return found[-1] if found else None
 
 

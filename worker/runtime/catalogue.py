@@ -81,7 +81,7 @@ def _lanes(flow: Definition[Any]) -> Iterable[dict[str, Any]]:
             "lane": lane,
             "step": node.name,
             "adopts": version or flow.version,
-            "direct": version in (0, flow.version) and not node.wait and not node.limit,
+            "direct": version in (0, flow.version) and not (node.wait or node.limit or node.once),
             "max_steps": flow.max_steps,
             "subject": graph.has_subject,
             "once": node.once,

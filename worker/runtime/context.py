@@ -12,7 +12,7 @@ from worker.runtime.parts import Parts
 from worker.runtime.tools import Tool, patiently
 from worker.workflow.context import Resource
 from worker.workflow.declare import Workflow, definition_of
-from worker.workflow.steps import ChildResult, Limit
+from worker.workflow.steps import ChildResult, Fail, Limit
 
 S = TypeVar("S")
 R = TypeVar("R")
@@ -67,6 +67,8 @@ class AttemptContext:
         )
         results = []
         for id, status, version, error, stored in found:
+            if stored is None:
+                raise Fail(f"child job {id} has been erased")
             old = version < flow.version
             state = msgspec.json.encode(flow.upgrade(msgspec.json.decode(stored), version)) if old else stored
             results.append(ChildResult(id, status, flow.codec.load(state), error))

@@ -17,6 +17,7 @@ from worker.runtime import limits, results, transactions
 from worker.runtime.context import AttemptContext
 from worker.runtime.hand import Held
 from worker.runtime.parts import Parts
+from worker.runtime.threads import STEP_THREADS
 from worker.store import jobs
 from worker.workflow.functions import Function
 from worker.workflow.values import describe
@@ -120,7 +121,13 @@ class Executor:
     async def _run_async(self, held: Held) -> None:
         while self._lease_is_unsure(held):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-        self._finish(held, await self._call_async(held, None))
+        threads: set[Any] = set()
+        STEP_THREADS.set(threads)
+        result = await self._call_async(held, None)
+        # Until they end, a once step may still take effect, and a limited one still uses its permit.
+        while threads and result.ending != "returned" and (held.began.once or held.limited):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        self._finish(held, result)
 
     def _run_in_transaction(self, held: Held) -> None:
         parts, won, committed = self._parts, False, None

@@ -76,6 +76,9 @@ def _target(held: Held, named: object) -> str:
         return targets[targets.index(named)]
     if inspect.iscoroutine(named):
         named.close()
+        raise InvalidInput(f"step {step!r} returned a coroutine, which never ran; its decorator must be async too")
+    if type(named) is type(held.state):
+        raise InvalidInput(f"step {step!r} returned a new state; change the given one, or return Goto(state=...)")
     # A string is quoted only if it looks like a step's name: anything else may be data.
     known = isinstance(named, str) and named.isidentifier()
     found = repr(named) if named is None or known else f"a value of type {type(named).__name__}"

@@ -6,12 +6,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+STEP_THREADS: contextvars.ContextVar[set[Future[Any]]] = contextvars.ContextVar("step_threads")
 
 
 def join(threads: Iterable[threading.Thread], seconds: float) -> None:
@@ -59,6 +61,17 @@ class Runners:
                 self._spare.append(None)
 
 
+class _Threads(ThreadPoolExecutor):
+    """Notes which step each `asyncio.to_thread` call is for: cancelling its task does not stop the thread."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = super().submit(fn, *args, **kwargs)
+        if (running := STEP_THREADS.get(None)) is not None:
+            running.add(future)
+            future.add_done_callback(running.discard)
+        return future
+
+
 class Loop:
     """An event loop in a thread of its own, started on first use."""
 
@@ -78,7 +91,7 @@ class Loop:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 # asyncio's own has a handful of threads, for which steps and their tool calls would queue.
-                self._loop.set_default_executor(ThreadPoolExecutor(self._slots + 32, "stepworker-to-thread"))
+                self._loop.set_default_executor(_Threads(self._slots + 32, "stepworker-to-thread"))
                 self._thread.start()
             return self._loop
 

@@ -307,7 +307,9 @@ class Workflow(Generic[S]):
     ) -> Step:
         if not callable(call):
             raise InvalidWorkflow(f"a step is a function, not {call!r}; options are keywords, as in name=...")
-        name = _name(getattr(call, "__name__", None) if name is None else name, "a step's name")
+        if name is None and not hasattr(call, "__name__"):
+            raise InvalidWorkflow(f"a step made from a {type(call).__name__} needs name=...")
+        name = _name(call.__name__ if name is None else name, "a step's name")
         if retry is not None and not isinstance(retry, Retry):
             raise InvalidWorkflow(f"step {name!r}: retry must be a Retry, as in Retry(attempts=5), not {retry!r}")
         targets = None if to is None else _names(to, f"a target of step {name!r}")

@@ -50,7 +50,7 @@ def misshapen(value: Any, data: bytes) -> bool:
 def _stray_attribute(value: Any) -> str | None:
     """A misspelt assignment to a dataclass would otherwise vanish without a word."""
     declared = getattr(value, "__dataclass_fields__", None)
-    if declared is None or not hasattr(value, "__dict__") or value.__dict__.keys() <= declared.keys():
+    if declared is None or len(getattr(value, "__dict__", declared)) == len(declared):
         return None
     for name in value.__dict__.keys() - declared.keys():
         if not name.startswith("_") and not hasattr(type(value), name):
@@ -105,6 +105,12 @@ def _container_flaw(value: Any, again: Any) -> str | None:
         return None
     if type(again) in (dict, list) and not isinstance(value, list | tuple):
         return _changes_type(value, again)
+    if again is not _UNKNOWN and not isinstance(value, list | tuple | set | frozenset):
+        twins = _members(again) or {}
+        read = getattr(again, "model_fields_set", twins)
+        for name, member in (_members(value) or {}).items():
+            if name not in twins or (name not in read and member != twins[name]):
+                return f"would lose {name!r} when it is read back"
     return _stray_attribute(value)
 
 

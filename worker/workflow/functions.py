@@ -41,7 +41,7 @@ class Function:
 
         holder.__annotations__ = {name: annotation}
         try:
-            namespace = getattr(inspect.unwrap(self.call), "__globals__", {})
+            namespace = getattr(inspect.unwrap(getattr(self.call, "func", self.call)), "__globals__", {})
             return typing.get_type_hints(holder, namespace, include_extras=True)[name]
         except NameError as error:
             raise InvalidWorkflow(f"the payload type of {what} must be defined at module level: {error}") from None

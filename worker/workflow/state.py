@@ -1,6 +1,7 @@
 """Turns typed state into JSON and back, losing nothing on the way."""
 
 import dataclasses
+import sys
 import typing
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -16,6 +17,7 @@ MAX_BYTES = 16 * 1024 * 1024
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Codec(Generic[T]):
@@ -24,18 +26,26 @@ class Codec(Generic[T]):
     def __init__(self, kind: Any, what: str) -> None:
         self.kind = kind
         self.what = what
-        self._pydantic = hasattr(kind, "model_validate_json")
+        self._pydantic = _uses_pydantic(kind)
         self._untyped = kind in (dict, Any)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
         try:
-            schema = shapes.schema_of(self.kind)
+            schema = dict(self._adapter.json_schema()) if self._pydantic else shapes.schema_of(self.kind)
         except Exception as error:
             raise InvalidWorkflow(f"the type of {self.what} cannot be stored as JSON: {error}") from error
         if b'"format":"password"' in _encode(schema):
             raise InvalidWorkflow(f"{self.what} has a Secret field, which Pydantic would store as asterisks")
         return schema
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(shapes.fields(self.schema))
+
+    @cached_property
+    def _adapter(self) -> Any:
+        return sys.modules["pydantic"].TypeAdapter(self.kind)
 
     @cached_property
     def _decoder(self) -> "msgspec.json.Decoder[T]":
@@ -44,7 +54,7 @@ class Codec(Generic[T]):
     def load(self, stored: str | bytes) -> T:
         try:
             if self._pydantic:
-                return typing.cast(T, self.kind.model_validate_json(stored))
+                return typing.cast(T, self._adapter.validate_json(stored))
             return self._decoder.decode(stored)
         except (msgspec.DecodeError, ValueError) as error:
             raise InvalidInput(f"{self.what} is invalid: {_reason(error)}") from None
@@ -87,17 +97,37 @@ class Codec(Generic[T]):
         """Whether the stored JSON holds fields that `value`, just read from it, has no place for."""
         if self._untyped:
             return False
+        if stored.find("{", 1) < 0 and _top_level(stored).keys() <= self._names:
+            return False
         raw, known = _decode(stored), _decode(self._write(value))
         return bool(raw != known and _carry_over(raw, known, known) != known)
 
     def keep_unknown_fields(self, stored: str, written: bytes) -> bytes:
         """Put back what newer code stored and this code cannot see."""
         known = _decode(self._write(self.load(stored)))
-        return _encode(_carry_over(_decode(stored), known, _decode(written)))
+        new = _decode(written)
+        merged, meant = _carry_over(_decode(stored), known, new), self._write(self.load(written))
+
+        def harmless(name: str) -> bool:  # An alias of a known field would win over the step's own value.
+            return name in new or self._write(self.load(_encode(new | {name: merged[name]}))) == meant
+
+        return _encode({name: value for name, value in merged.items() if harmless(name)})
+
+    def pin_defaults(self, stored: str) -> bytes | None:
+        """The state written out, if it leaves a field to a default that is new on each load, such as a UUID.
+
+        A once step and its reconciler must see the same value.
+        """
+        if self._write(value := self.load(stored)) == self._write(self.load(stored)):
+            return None
+        pinned = self.keep_unknown_fields(stored, self.dump(value))
+        if self._write(self.load(pinned)) != self._write(self.load(pinned)):
+            raise InvalidInput(f"{self.what} is different each time it is loaded, so a once step cannot rely on it")
+        return pinned
 
     def _write(self, value: Any) -> bytes:
         if self._pydantic:
-            return typing.cast(str, value.model_dump_json(by_alias=True, round_trip=True, warnings=False)).encode()
+            return bytes(self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False))
         return _encode(value)
 
     def _unstorable(self, why: str) -> InvalidInput:
@@ -109,7 +139,7 @@ def to_json(value: Any, what: str) -> bytes:
     if flaw := flaws.find(value):
         raise InvalidInput(f"{what} cannot be stored: {flaw}")
     try:
-        data = msgspec.json.encode(value, enc_hook=lambda model: model.model_dump(mode="json", by_alias=True))
+        data = msgspec.json.encode(value, enc_hook=_plain_model)
     except (TypeError, ValueError, AttributeError) as error:
         raise InvalidInput(f"{what} cannot be stored: {error}") from None
     if len(data) > MAX_BYTES:
@@ -117,8 +147,17 @@ def to_json(value: Any, what: str) -> bytes:
     return data
 
 
+def _plain_model(model: Any) -> Any:
+    return model.model_dump(mode="json", by_alias=True, round_trip=True)
+
+
+def _uses_pydantic(kind: Any) -> bool:
+    """A model or a Pydantic dataclass, also inside a list or a union. msgspec would skip their validators."""
+    return hasattr(kind, "__pydantic_validator__") or any(map(_uses_pydantic, typing.get_args(kind)))
+
+
 def _too_large(data: bytes) -> str:
-    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw]) if data.startswith(b"{") else {}
+    fields = _top_level(data) if data.startswith(b"{") else {}
     largest = f", most in field {max(fields, key=lambda name: len(fields[name]))[:200]!r}" if fields else ""
     return f"it takes {len(data):,} bytes of JSON{largest}, and the limit is 16 MiB"
 

@@ -104,11 +104,12 @@ with child as materialized (
 select (select count(*) from reported), (select count(*) from woken);
 
 -- name: children_count
-select status::text, count(*) from worker.jobs
-where parent_id = %(job_id)s::bigint and parent_seq = %(seq)s::integer group by status;
+select case when status = 'cancelled' and doubt is not null then 'doubted' else status::text end, count(*)
+from worker.jobs
+where parent_id = %(job_id)s::bigint and parent_seq = %(seq)s::integer and salt is not null group by 1;
 
 -- name: children_results
-select id, status::text, version, error, state::text from worker.jobs
+select id, status::text, version, error, case when salt is not null then state::text end from worker.jobs
 where parent_id = %(job_id)s::bigint and parent_seq = %(seq)s::integer and workflow = %(workflow)s::text order by id;
 
 -- name: attempt_is_recorded

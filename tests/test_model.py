@@ -57,8 +57,12 @@ def test_the_machine_notices_a_missing_fence(client, monkeypatch):
 
     def unfenced(name, schema):
         text = real(name, schema)
-        if name == "jobs_move":
-            for fence, hole in (b" and j.token = m.token and j.seq = m.seq", b""), (b"j.token + 1", b"m.token + 1"):
+        if name == "jobs_move":  # which gets whatever jobs_advance has refused
+            for fence, hole in [
+                (b" and j.token = m.token and j.seq = m.seq", b""),
+                (b"j.token + 1", b"m.token + 1"),
+                (b"select id, seq + 1,", b"select id, (select seq + 1 from worker.jobs where id = move.id),"),
+            ]:
                 assert fence in text
                 text = text.replace(fence, hole)
         return text

@@ -39,7 +39,7 @@ def test_a_hint_that_comes_while_a_claim_holds_every_slot_is_not_lost(url, clien
     with working(url, line), psycopg.connect(url) as blocker:
         until(lambda: query(url, LISTENERS))
         blocker.execute("select pg_advisory_xact_lock('worker.pauses'::regclass::integer, 0)")
-        waiting = "select from pg_locks where locktype = 'advisory' and not granted"
+        waiting = "select 1 from pg_locks where locktype = 'advisory' and not granted"
         until(lambda: query(url, "select worker.notify('queued')") and query(url, waiting))
         job = client.enqueue(line, stage.state())  # after the blocked claim took its snapshot
         blocker.commit()

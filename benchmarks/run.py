@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import median
 
 import chart
-from psycopg.conninfo import conninfo_to_dict
 from workload import sql
 
 from worker.local import Cluster
@@ -20,7 +19,7 @@ from worker.local import Cluster
 class Bench:
     def __init__(self, server, rounds):
         self.server, self.rounds = server, rounds
-        self.url = server.replace(f"/{conninfo_to_dict(server)['dbname']}", "/bench", 1)
+        self.url = f"{server.rpartition('/')[0]}/bench"
 
     def once(self, function, **arguments):
         """Each measurement has a process and a database of its own."""

@@ -1,6 +1,7 @@
 """Adding jobs."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from difflib import get_close_matches
@@ -145,9 +146,13 @@ class Intake:
         return jobs.Item(Raw(data), key)
 
     def stream(self, entries: Iterable[tuple[str, Any, str | None]], *, fits_schema: bool = False) -> Iterator[Job]:
-        """Insert (place, state, key) in one transaction, a chunk at a time."""
+        """Insert (place, state, key) in one transaction, a chunk at a time.
+
+        While PostgreSQL stores one chunk, the next is checked.
+        """
         chunk, size = [], 0
-        with self._session.transaction():
+        storing: Future[list[Job]] | None = None
+        with self._session.transaction(), ThreadPoolExecutor(1, "stepworker-enqueue") as background:
             for place, state, key in entries:
                 try:
                     chunk.append(item := self.item(state, key, fits_schema=fits_schema))
@@ -155,8 +160,11 @@ class Intake:
                     raise InvalidInput(f"{place}: {error}") from None
                 size += len(item.state)
                 if len(chunk) >= _CHUNK_JOBS or size > _CHUNK_BYTES:
-                    yield from self.insert(chunk)
-                    chunk, size = [], 0
+                    stored = storing.result() if storing else []
+                    storing, chunk, size = background.submit(self.insert, chunk), [], 0
+                    yield from stored
+            if storing:
+                yield from storing.result()
             if chunk:
                 yield from self.insert(chunk)
 

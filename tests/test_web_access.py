@@ -11,7 +11,7 @@ import pytest
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from support.console import PATIENT, TOKEN, Visitor, populate
-from support.databases import query
+from support.databases import change_url, query
 from support.roles import logins
 from support.waiting import until
 from worker import Client
@@ -186,7 +186,8 @@ def test_on_a_hot_standby_it_reads_and_logs_reveals_in_its_own_log(pair, caplog)
         world = populate(client, pair.primary.url)
     ((written,),) = query(pair.primary.url, "select pg_current_wal_flush_lsn()")
     until(lambda: query(pair.standby.url, "select pg_last_wal_replay_lsn() >= %s::pg_lsn", [written])[0][0])
-    with Visitor(pair.standby.url, actor="auditor-1").sign_in() as visitor:
+    strict = change_url(pair.standby.url, options="-cdefault_transaction_isolation=serializable")
+    with Visitor(strict, actor="auditor-1").sign_in() as visitor:
         assert "cannot write to" in readable(visitor, world)
         assert PATIENT in visitor.post(f"/jobs/{world.failed}", {"reveal": ""}, 200)
     assert [json.loads(each.message) for each in caplog.records if each.name == "worker.web.reveals"] == [

@@ -25,8 +25,7 @@ STARTING = Health(unready="starting")
 
 
 def has_started(worker: Worker) -> bool:
-    """Its own threads start after all that can make a start fail, and before the first claim."""
-    return bool(worker._shift and worker._shift.parts.services._threads)
+    return bool(worker._shift and worker._shift.parts.services.started)
 
 
 def health_of(worker: Worker) -> Health:

@@ -19,6 +19,11 @@ class Services:
         self._log = log
         self._threads: list[threading.Thread] = []
 
+    @property
+    def started(self) -> bool:
+        """They start after all that can make a worker's start fail, and before its first claim."""
+        return bool(self._threads)
+
     def start(self, name: str, link: Link, turn: Callable[[Link], None]) -> None:
         """Call `turn` again and again."""
         thread = threading.Thread(target=self._serve, args=(name, link, turn), name=f"stepworker-{name}", daemon=True)

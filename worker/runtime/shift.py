@@ -24,6 +24,7 @@ from worker.workflow.context import Hook
 from worker.workflow.values import describe
 
 _BEAT_SECONDS = 0.025
+_IDLE_BEAT_SECONDS = 0.07
 _CANCEL_SECONDS = 0.3
 _FLUSH_SECONDS = 3
 _NOTICE_THREADS = 8
@@ -89,7 +90,7 @@ class Shift:
 
     def beat(self) -> None:
         """All that waits for the clock rather than for an event."""
-        time.sleep(_BEAT_SECONDS)
+        time.sleep(_BEAT_SECONDS if self.parts.hand.held or self.parts.hand.draining else _IDLE_BEAT_SECONDS)
         hand, writers, now = self.parts.hand, self._writers, time.monotonic()
         if failure := self.parts.services.failure:
             raise failure

@@ -41,7 +41,14 @@ class Worker:
         self._grace = seconds(grace, "grace")
         self._hooks = tuple(hooks)
         if log_error_text is None:
-            log_error_text = os.environ.get("WORKER_LOG_ERROR_TEXT", "1").lower() in ("1", "true", "yes", "on")
+            log_error_text = os.environ.get("WORKER_LOG_ERROR_TEXT", "1").lower() in (
+                "1",
+                "true",
+                "t",
+                "yes",
+                "y",
+                "on",
+            )
         self._log_error_text = log_error_text
         self._observers: list[Observer] = []
         self._stop_at: float | None = None

@@ -96,7 +96,7 @@ class Writers:
         try:
             moved = jobs.move(session, moves, worker=worker)
         except DatabaseError as error:
-            if not (error.sqlstate or "").startswith(_POISON):
+            if not _is_poison(session, error):
                 raise
             self._find_poison(session, batch, error)
             return
@@ -189,9 +189,10 @@ class Writers:
                 others.callback(busy.release)
             known, worker = {held.job.id for held in self._hand.snapshot()}, self._parts.lease.name
             ids = [id for id, _ in session.all("worker_holdings", name=worker) if id not in known]
-            for job in jobs.read(session, ids) if ids else ():
-                if job.worker == worker:
-                    self._executor.dispatch(job)
+            if orphans := [job for job in jobs.read(session, ids) if job.worker == worker] if ids else []:
+                session.all("worker_flush", name=worker)
+            for job in orphans:
+                self._executor.dispatch(job)
         self.orphans.set(_ORPHAN_SECONDS)
 
     def _write_late_results(self, session: Session) -> None:
@@ -226,12 +227,17 @@ class Writers:
                     for noted in jobs.read(session, [job.id]) if urgent else ():
                         jobs.apply(session, noted, Move(outcomes.requeued(noted)))
         except DatabaseError as error:
-            if not (error.sqlstate or "").startswith(_POISON) or result.state is None:
+            if not _is_poison(session, error) or result.state is None:
                 raise
             held.late = Result("unstorable", f"the result cannot be stored: {error}")
             self._write_late(session, held, held.late)
             return
         self._parts.log.events.warning("late_result", **place(began))
+
+
+def _is_poison(session: Session, error: DatabaseError) -> bool:
+    # A server that stops all writes to avoid wraparound reports a limit too. Then this raises, and no row is blamed.
+    return (error.sqlstate or "").startswith(_POISON) and bool(session.all("database_is_writable"))
 
 
 def _came_of(job: Row, move: Move) -> bool:

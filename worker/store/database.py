@@ -51,10 +51,11 @@ def open_session(connection: Connection, schema: str, settings: tuple[str, ...])
     if connection.preamble is None:
         session = Session(connection, schema)
         # A pooler makes up the process id that it reports on connecting.
-        if direct := session.value("session_pid") == connection.info.backend_pid:
-            for name in ("session_isolation", *settings):
+        with session.transaction():  # A standby refuses even this, if its default is SERIALIZABLE.
+            direct = session.value("session_pid") == connection.info.backend_pid
+            for name in ("session_isolation", *settings) if direct else ():
                 session.all(name, local=False)
-            connection.prepare_threshold = 1
+        connection.prepare_threshold = 1 if direct else None
         connection.preamble = () if direct else settings
     return Session(connection, schema, preamble=connection.preamble)
 

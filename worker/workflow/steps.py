@@ -54,7 +54,7 @@ class Limit:
     key: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
-        text(self.name, "a limit's name", longest=100, error=InvalidWorkflow)
+        text(self.name, "a limit's name", longest=50, error=InvalidWorkflow)
         if self.rate is None and self.concurrency is None:
             raise InvalidWorkflow(f"limit {self.name!r} needs a rate, a concurrency or both")
         for what, number in (("rate", self.rate), ("concurrency", self.concurrency)):

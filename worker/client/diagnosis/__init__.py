@@ -35,7 +35,8 @@ def diagnose(address: Address, *, long_transaction: float) -> Iterator[tuple[str
     """The name of each check with what it found: one finding if all is well, else one for each trouble."""
     try:
         with address.connect(patience=60) as connection:
-            settings = dict(Session(connection, address.schema).all("doctor_settings"))
+            with (untouched := Session(connection, address.schema)).transaction():
+                settings = dict(untouched.all("doctor_settings"))
             session = open_session(connection, address.schema, ("session_settings",))
             yield "connection", Finding("ok", f"PostgreSQL {settings['server_version']}")
             yield "schema", (schema := _schema(session))

@@ -7,9 +7,6 @@ select current_setting('server_version_num')::integer, current_setting('server_e
 -- name: session_isolation
 select set_config('default_transaction_isolation', 'read committed', %(local)s);
 
--- name: session_durable
-select set_config('synchronous_commit', 'on', true) where current_setting('synchronous_commit') = 'off';
-
 -- name: session_settings
 -- A commit is always durable, and a stricter setting is left alone. A frozen process must not hold locks for long.
 select set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), %(local)s),
@@ -66,5 +63,6 @@ set transaction isolation level read committed;
 -- name: transaction_limits
 -- The locks of a step's transaction must not outlast its timeout, though its worker be frozen or gone.
 select set_config('idle_in_transaction_session_timeout', ms, true),
-    set_config('statement_timeout', coalesce(nullif(current_setting('statement_timeout'), '0'), ms), true)
+    set_config('statement_timeout', least(
+        nullif(extract(epoch from current_setting('statement_timeout')::interval) * 1000, 0), ms::integer)::integer::text, true)
 from (select least(%(seconds)s::float8 * 1000, 2e9)::integer::text) as longest (ms);

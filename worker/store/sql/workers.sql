@@ -20,6 +20,13 @@ update worker.workers set ended_at = now() where name = %(name)s and ended_at is
 with primary_only as (update worker.workers set ended_at = ended_at where false)
 select id, token from worker.jobs where status = 'running' and worker = %(name)s::text;
 
+-- name: worker_flush
+-- A commit can be visible before a synchronous standby has it. Once this write is acknowledged, all before it are there.
+update worker.workers set concurrency = concurrency where name = %(name)s::text;
+
+-- name: database_is_writable
+select pg_current_xact_id();
+
 -- name: worker_is_alive
 exists (select from worker.workers w where w.name = j.worker and w.ended_at is null)
 
@@ -40,12 +47,17 @@ delete from worker.workers where name in (
 
 -- name: jobs_lost
 -- A worker that serves the workflow goes first, since only it has the hooks that tell someone.
-select {job_row} from worker.jobs j
-where j.status = 'running' and not {worker_is_alive}
-    and (j.workflow = any(%(workflows)s::text[]) or not exists (
-        select from worker.workers w where w.ended_at is null and w.serves ? j.workflow))
-limit 100
-for no key update skip locked;
+-- Locking a row that has just changed rechecks its own columns only, so the token shows whether it has a new worker.
+select {job_row} from (
+    select j.id, j.token from worker.jobs j
+    where j.status = 'running' and not {worker_is_alive}
+        and (j.workflow = any(%(workflows)s::text[]) or not exists (
+            select from worker.workers w where w.ended_at is null and w.serves ? j.workflow))
+    offset 0
+) lost
+cross join lateral (
+    select * from worker.jobs j where j.id = lost.id and j.token = lost.token for no key update skip locked) j
+limit 100;
 
 -- name: doubt_is_orphaned
 j.doubt is not null and j.stopped_at is null

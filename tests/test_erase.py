@@ -32,7 +32,7 @@ def test_the_subject_leaves_a_dump_and_the_outline_stays(client, url):
 
     result = client.erase(subject=WHO, actor="officer-1", reason="request 17")
 
-    assert len(result.jobs) == 7  # the failed job, and twice a referral with its child and grandchild
+    assert len(result.job_ids) == 7  # the failed job, and twice a referral with its child and grandchild
     assert (result.parents, result.others, result.mentions) == ([], [], 0)
     assert WHO not in dump(url)
     assert [event[2] for event in set(query(url, OUTLINE)) ^ outline] == ["erased"] * 7
@@ -56,7 +56,7 @@ def test_an_erased_job_deduplicates_and_takes_no_new_data(client, url):
         client.replay(job, from_step="first", redo=["third"])
     with pytest.raises(SignalRefused):
         client.signal(job, WHO)
-    assert client.erase(job=job).jobs == client.erase(subject=WHO).jobs == []
+    assert client.erase(job=job).job_ids == client.erase(subject=WHO).job_ids == []
     assert kinds(client, job)[-2:] == ["erased", "signal_refused"]
     assert WHO not in dump(url)
     assert client.verify_audit().ok
@@ -75,7 +75,7 @@ def test_refuses_while_a_job_is_unfinished_or_in_doubt(client, url):
         client.erase(subject=WHO)
     assert query(url, "select count(*) from worker.jobs where salt is null") == [(0,)]
     client.resolve(doubted, done=True)
-    assert len(client.erase(subject=WHO).jobs) == 3
+    assert len(client.erase(subject=WHO).job_ids) == 3
 
 
 def test_finds_jobs_that_no_worker_has_taken(client, url):
@@ -89,7 +89,7 @@ def test_finds_jobs_that_no_worker_has_taken(client, url):
         client.erase(subject=WHO)
     for job in (*mine, longer):
         client.cancel(job)
-    assert client.erase(subject=WHO).jobs == mine
+    assert client.erase(subject=WHO).job_ids == mine
     assert client.get(longer).state["patient"] == f"{WHO}1"
 
 
@@ -99,7 +99,7 @@ def test_finds_a_job_whose_subject_has_changed(client, url):
     client.replay(job, from_step="first", redo=["third"], set={"patient": "patient-002"})
     run(url)
     assert client.get(job).subject == "patient-002"
-    assert client.erase(subject=WHO).jobs == [job.id]
+    assert client.erase(subject=WHO).job_ids == [job.id]
     assert WHO not in dump(url)
 
 
@@ -120,8 +120,8 @@ def test_says_what_stays(client, url, cli):
         "Not erased, though the state or key holds the subject: job 2.",
         "The subject stays in the actor or reason of 2 events.",
     ]
-    assert client.erase(job=unnamed).jobs == [unnamed.id]
-    assert client.erase(job=parent).jobs == [parent.id, 4]
+    assert client.erase(job=unnamed).job_ids == [unnamed.id]
+    assert client.erase(job=parent).job_ids == [parent.id, 4]
     assert client.verify_audit().ok
 
 
@@ -133,7 +133,7 @@ def test_the_subject_cannot_be_put_on_record_by_erasing_it(client, url, subject)
         for signature in ({"reason": f"asked by {subject}"}, {"actor": subject}):
             with pytest.raises(InvalidInput, match="names the subject"):
                 client.erase(**target, **signature)
-    assert client.erase(subject=subject, reason="a request").jobs == [job.id]
+    assert client.erase(subject=subject, reason="a request").job_ids == [job.id]
 
 
 @pytest.mark.parametrize("fork", [False, True])
@@ -169,7 +169,7 @@ def test_the_command_counts_and_asks_first(client, url, cli):
     assert cli("erase", "--job", job.id, input="y\n").exit_code == 0
     assert client.get(job).subject is None
     assert "nothing was erased" in cli("erase", "--subject", WHO).stdout
-    assert json.loads(cli("erase", "--subject", WHO, "--json").stdout)["jobs"] == []
+    assert json.loads(cli("erase", "--subject", WHO, "--json").stdout)["job_ids"] == []
     assert cli("erase").exit_code == 2
 
 
@@ -187,7 +187,7 @@ def test_from_asyncio(client, url):
     async def main():
         async with AsyncClient(url) as twin:
             seal = await twin.seal_audit()
-            assert (await twin.erase(subject=WHO)).jobs == [job.id]
+            assert (await twin.erase(subject=WHO)).job_ids == [job.id]
             assert (await twin.prune(0)).jobs == 1
             assert (await twin.verify_audit(seal=seal)).ok
 
@@ -196,4 +196,4 @@ def test_from_asyncio(client, url):
 
 def test_a_subject_that_is_a_number_is_found_before_any_worker_has_named_it(client):
     job = client.cancel(client.enqueue("by_name", {"patient": 123456}))
-    assert client.erase(subject="123456").jobs == [job.id]
+    assert client.erase(subject="123456").job_ids == [job.id]

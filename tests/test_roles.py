@@ -148,7 +148,7 @@ def test_every_feature_works_under_its_role(empty_url, schema, tmp_path, caplog)
         ) == [("dr-1", {"job": job.id, "fields": ["note"]})]
         seal = auditor.seal_audit()
         assert auditor.export_audit(io.StringIO()) > 50
-        assert auditor.plan_erase(subject="patient-001").jobs == operator.erase(subject="patient-001").jobs != []
+        assert auditor.plan_erase(subject="patient-001").job_ids == operator.erase(subject="patient-001").job_ids != []
         query(empty_url, f"alter role {roles.prefix}auditor_login set default_transaction_read_only = on")
         reader = stack.enter_context(Client(roles.auditor, schema=schema))
         assert reader.verify_audit(seal=seal).findings == []

@@ -25,13 +25,13 @@ from worker.errors import (
 if TYPE_CHECKING:
     from worker.client import Client
     from worker.client.asynchronous import AsyncClient
-    from worker.client.auditing import Finding, Verification
+    from worker.client.auditing import AuditFinding, Verification
     from worker.client.models import Event, Job, LimitStatus, Pause, RunningAttempt
     from worker.client.retention import Erasure, Pruning
     from worker.rules.replay import Repeat, ReplayPlan
     from worker.runtime.worker import Worker
     from worker.store.migrate import schema_sql
-    from worker.workflow.context import Context, Hook, Notice
+    from worker.workflow.context import Context, Hook, Notice, ToolCall
     from worker.workflow.declare import Workflow
     from worker.workflow.steps import END, Child, ChildResult, Fail, Goto, Limit, NotDone, Retry
 
@@ -39,23 +39,23 @@ if TYPE_CHECKING:
 _HOMES = {
     "worker.client": ("Client",),
     "worker.client.asynchronous": ("AsyncClient",),
-    "worker.client.auditing": ("Finding", "Verification"),
+    "worker.client.auditing": ("AuditFinding", "Verification"),
     "worker.client.models": ("Event", "Job", "LimitStatus", "Pause", "RunningAttempt"),
     "worker.client.retention": ("Erasure", "Pruning"),
     "worker.rules.replay": ("Repeat", "ReplayPlan"),
     "worker.runtime.worker": ("Worker",),
     "worker.store.migrate": ("schema_sql",),
-    "worker.workflow.context": ("Context", "Hook", "Notice"),
+    "worker.workflow.context": ("Context", "Hook", "Notice", "ToolCall"),
     "worker.workflow.declare": ("Workflow",),
     "worker.workflow.steps": ("END", "Child", "ChildResult", "Fail", "Goto", "Limit", "NotDone", "Retry"),
 }
 
 __all__ = [
-    "END", "AsyncClient", "Child", "ChildResult", "Client", "Context", "DatabaseError", "DatabaseUnavailable",
-    "Erasure", "Event", "Fail", "Finding", "Goto", "Hook", "Interrupted", "InvalidInput", "InvalidWorkflow", "Job",
-    "KeyConflict", "Limit", "LimitStatus", "NotDone", "NotFound", "Notice", "Pause", "Pruning", "Refused", "Repeat",
-    "ReplayPlan", "ReplayRefused", "Retry", "RunningAttempt", "SchemaError", "SignalRefused", "Verification",
-    "WaitTimeout", "Worker", "WorkerError", "Workflow", "schema_sql",
+    "END", "AsyncClient", "AuditFinding", "Child", "ChildResult", "Client", "Context", "DatabaseError",
+    "DatabaseUnavailable", "Erasure", "Event", "Fail", "Goto", "Hook", "Interrupted", "InvalidInput",
+    "InvalidWorkflow", "Job", "KeyConflict", "Limit", "LimitStatus", "NotDone", "NotFound", "Notice", "Pause",
+    "Pruning", "Refused", "Repeat", "ReplayPlan", "ReplayRefused", "Retry", "RunningAttempt", "SchemaError",
+    "SignalRefused", "ToolCall", "Verification", "WaitTimeout", "Worker", "WorkerError", "Workflow", "schema_sql",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

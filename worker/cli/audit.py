@@ -2,21 +2,17 @@
 
 import io
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import islice
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
 import click
 
 from worker.cli.options import SINCE, json_option, signature_options, with_client
-from worker.cli.output import counted, plain, print_json, progress, when
+from worker.cli.output import counted, plain, print_json, ticker, when
 from worker.client import Client
-from worker.client.auditing import Finding
-from worker.client.exporting import Format
-from worker.client.retention import format_of, new_file
+from worker.client.auditing import AuditFinding
+from worker.client.exporting import Format, format_of, new_file
 
 
 @click.group()
@@ -87,24 +83,12 @@ def export(client: Client, output: Path | None, format: Format | None, **filters
     click.echo(f"Exported {counted(written, 'event')}.", err=True)
 
 
-@contextmanager
-def ticker(noun: str, *, total: int | None = None) -> Iterator[Callable[[int], object]]:
-    """`progress` for work that reports a batch at a time."""
-    working = True
-    shown = progress(iter(lambda: working, False), noun, total=total)
-    try:
-        yield lambda number: deque(islice(shown, number), maxlen=0)
-    finally:
-        working = False
-        next(shown, None)
-
-
 class _Terminal(io.StringIO):
     def write(self, text: str) -> int:
         click.echo(plain(text.rstrip("\r\n")))
         return len(text)
 
 
-def _place(finding: Finding) -> str:
+def _place(finding: AuditFinding) -> str:
     log = "operators' log" if finding.job_id is None else f"job {finding.job_id}"
     return log if finding.seq is None else f"{log}, event {finding.seq}"

@@ -5,8 +5,11 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
+from itertools import islice
 from typing import Any, TypeVar
 
 import click
@@ -117,3 +120,15 @@ def _encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+@contextmanager
+def ticker(noun: str, *, total: int | None = None) -> Iterator[Callable[[int], object]]:
+    """`progress` for work that reports a batch at a time."""
+    working = True
+    shown = progress(iter(lambda: working, False), noun, total=total)
+    try:
+        yield lambda number: deque(islice(shown, number), maxlen=0)
+    finally:
+        working = False
+        next(shown, None)

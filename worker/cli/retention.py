@@ -5,9 +5,8 @@ from pathlib import Path
 
 import click
 
-from worker.cli.audit import ticker
 from worker.cli.options import SINCE, json_option, signature_options, with_client, yes_option
-from worker.cli.output import confirm, counted, plain, print_json, when
+from worker.cli.output import confirm, counted, plain, print_json, ticker, when
 from worker.client import Client
 from worker.client.retention import Erasure, listed, refuse_if_blocked
 
@@ -34,15 +33,17 @@ def erase(
     result = None if yes else client.plan_erase(subject=subject, job=job)
     if result:
         refuse_if_blocked(result)
-    if result and result.jobs:
+    if result and result.job_ids:
         click.echo(f"This erases the data of {_extent(result)}.", err=True)
         confirm("It cannot be undone. Erase?", yes)
-    if result is None or result.jobs:
+    if result is None or result.job_ids:
         result = client.erase(subject=subject, job=job, actor=actor, reason=reason)
     if as_json:
         print_json(result)
         return
-    click.echo(f"Erased the data of {_extent(result)}." if result.jobs else "No job has such data; nothing was erased.")
+    click.echo(
+        f"Erased the data of {_extent(result)}." if result.job_ids else "No job has such data; nothing was erased."
+    )
     if result.parents:
         click.echo(
             f"Not erased, as parents that may hold a copy: {listed(result.parents)}. "
@@ -91,4 +92,4 @@ def prune(
 
 
 def _extent(erasure: Erasure) -> str:
-    return f"{counted(len(erasure.jobs), 'job')} and {counted(erasure.events, 'event')} ({listed(erasure.jobs)})"
+    return f"{counted(len(erasure.job_ids), 'job')} and {counted(erasure.events, 'event')} ({listed(erasure.job_ids)})"

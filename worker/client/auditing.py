@@ -40,7 +40,7 @@ _FLAWS: dict[str, tuple[FindingKind, str]] = {
 
 
 @dataclass(slots=True)
-class Finding:
+class AuditFinding:
     """The first flaw in one job's log or, if `job_id` is None, a flaw in the operators' log."""
 
     job_id: int | None
@@ -59,7 +59,7 @@ class Verification:
     pruned_jobs: int = 0
     sealed_at: datetime | None = None  # of the seal that was given, if it was found
     finding_count: int = 0
-    findings: list[Finding] = field(default_factory=list)  # the first hundred
+    findings: list[AuditFinding] = field(default_factory=list)  # the first hundred
 
 
 class Auditing(Base):
@@ -103,18 +103,20 @@ def _ask(session: Session, name: str, /, **parameters: Any) -> Any:
         return session.one(name, **parameters)
 
 
-def _check_operators(session: Session, seal: str | None, result: Verification) -> list[Finding]:
+def _check_operators(session: Session, seal: str | None, result: Verification) -> list[AuditFinding]:
     findings = []
     result.operator_events, result.pruned_jobs, skipped, altered = _ask(session, "audit_check_operators")
     if skipped is not None and (altered is None or skipped <= altered):
-        findings.append(Finding(None, skipped, *_FLAWS["gap"]))
+        findings.append(AuditFinding(None, skipped, *_FLAWS["gap"]))
     elif altered is not None:
-        findings.append(Finding(None, altered, *_FLAWS["hash"]))
+        findings.append(AuditFinding(None, altered, *_FLAWS["hash"]))
     if broken := _ask(session, "audit_check_seals"):
         if broken[0] is None:
-            findings.append(Finding(None, None, "missing", "there are sealed heads, but no record of their seal"))
+            findings.append(AuditFinding(None, None, "missing", "there are sealed heads, but no record of their seal"))
         else:
-            findings.append(Finding(None, broken[0], "altered", "the heads that this seal covered have been changed"))
+            findings.append(
+                AuditFinding(None, broken[0], "altered", "the heads that this seal covered have been changed")
+            )
     if seal is not None:
         seq, digits = seal.split("-")
         event = _ask(session, "audit_seal_event", seq=int(seq))
@@ -122,7 +124,7 @@ def _check_operators(session: Session, seal: str | None, result: Verification) -
             result.sealed_at = event[1]
         else:
             why = "the given seal is not here: the log was rewritten or cut short, or the seal is another database's"
-            findings.append(Finding(None, int(seq), "altered" if event else "missing", why))
+            findings.append(AuditFinding(None, int(seq), "altered" if event else "missing", why))
     return findings
 
 
@@ -135,5 +137,5 @@ def _check_jobs(session: Session, first: int, last: int, result: Verification) -
     result.finding_count += flawed
     for job, seq, flaw in flaws:
         moved = flaw == "hash" and _ask(session, "audit_was_moved", job=job, seq=seq)[0]
-        result.findings.append(Finding(job, seq, *_FLAWS["moved" if moved else flaw]))
+        result.findings.append(AuditFinding(job, seq, *_FLAWS["moved" if moved else flaw]))
     return int(events)

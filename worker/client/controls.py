@@ -51,7 +51,7 @@ class Controls(Base):
         scope = _scope(workflow, step)
         with self._session() as session:
             graph = jobs.graph(session, scope["workflow"]) if scope["workflow"] and step else None
-            names = graph.nodes[step].names if graph and step and step in graph.nodes else (step,)
+            names = graph.names(step) if graph and step else (step,)
             lifted = [session.value("resume", **scope | {"step": name}, actor=actor, reason=reason) for name in names]
         return any(lifted)
 

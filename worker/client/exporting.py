@@ -1,14 +1,17 @@
 """Writing the logs out as JSON Lines or CSV."""
 
 import csv
+import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, Literal, TextIO, TypeVar
 
 import msgspec
 
 from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, workflow_names
-from worker.errors import InvalidInput, NotFound
+from worker.errors import InvalidInput, NotFound, WorkerError
 from worker.store.session import Session
 from worker.workflow.values import Duration, hint, moment, seconds, text
 
@@ -120,3 +123,26 @@ def _cell(column: str, value: Any) -> Any:
     if isinstance(value, str) and column not in _HEX_COLUMNS and not (value[:1].isalpha() or value[:1] == "{"):
         return f"'{value}"
     return value
+
+
+def format_of(name: str) -> Format:
+    return "csv" if name.lower().endswith(".csv") else "jsonl"
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[TextIO]:
+    """Readable by its owner alone. An earlier export may be the only copy left, so none is overwritten."""
+    try:
+        with open(
+            str(path), "x", encoding="utf-8", newline="", opener=lambda name, flags: os.open(name, flags, 0o600)
+        ) as file:
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+            yield file
+    except FileExistsError:
+        raise InvalidInput(f"{path} exists already, and an export overwrites nothing: name a new file") from None
+    except OSError as error:
+        raise WorkerError(f"the export to {path} failed: {error.strerror}") from None

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from worker.client.base import Base, JobRef, get, job_id, signature
-from worker.client.exporting import Format, Writer, batches
-from worker.errors import DatabaseError, InvalidInput, Refused, WorkerError
+from worker.client.exporting import Writer, batches, format_of, new_file
+from worker.errors import DatabaseError, InvalidInput, Refused
 from worker.store.session import Session
 from worker.workflow.values import Duration, moment, seconds, text
 
@@ -19,7 +19,7 @@ _EXPORT_SECONDS = 300  # how long a batch may stay locked while its export is wr
 
 @dataclass(slots=True)
 class Erasure:
-    jobs: list[int]  # whose data goes
+    job_ids: list[int]  # whose data goes
     events: int
     blocking: list[int]  # unfinished or in doubt, so that nothing can be erased yet
     parents: list[int]  # stay, and may hold what they gave to those jobs or got from them
@@ -59,7 +59,7 @@ class Retention(Base):
             result = Erasure(*session.one("erase_plan", **target))  # It scans, so it comes before the locks.
             try:
                 with session.transaction():
-                    result.jobs, result.blocking = session.one("erase", **target, actor=actor, reason=reason)
+                    result.job_ids, result.blocking = session.one("erase", **target, actor=actor, reason=reason)
             except DatabaseError as error:
                 raise InvalidInput(str(error)) if error.sqlstate == "22023" else error from None
         refuse_if_blocked(result)
@@ -127,29 +127,6 @@ def refuse_if_blocked(erasure: Erasure) -> None:
 def listed(ids: list[int]) -> str:
     more = f" and {len(ids) - 20:,} more" if len(ids) > 20 else ""
     return f"job{'s' * (len(ids) > 1)} {', '.join(map(str, ids[:20]))}{more}"
-
-
-def format_of(name: str) -> Format:
-    return "csv" if name.lower().endswith(".csv") else "jsonl"
-
-
-@contextmanager
-def new_file(path: Path) -> Iterator[TextIO]:
-    """Readable by its owner alone. An earlier export may be the only copy left, so none is overwritten."""
-    try:
-        with open(
-            str(path), "x", encoding="utf-8", newline="", opener=lambda name, flags: os.open(name, flags, 0o600)
-        ) as file:
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
-            yield file
-    except FileExistsError:
-        raise InvalidInput(f"{path} exists already, and an export overwrites nothing: name a new file") from None
-    except OSError as error:
-        raise WorkerError(f"the export to {path} failed: {error.strerror}") from None
 
 
 def _target(session: Session, subject: str | None, job: JobRef | None) -> dict[str, Any]:

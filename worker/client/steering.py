@@ -88,9 +88,8 @@ class Steering(Base):
             if why := changed_since(row, if_seq):
                 raise Refused(why)
             graph = graph_of(session, row.workflow, row.version)
-            names = graph.nodes[row.step_id].names if row.step_id in graph.nodes else (row.step_id,)
             if not done:
-                return resolution.not_done(row, names, force, actor, reason)
+                return resolution.not_done(row, graph.names(row.step_id), force, actor, reason)
             state, target = msgspec.json.decode(row.state), None
             late = resolution.late_result(row, jobs.entries(session, [row.id]))
             if late and late.version != row.version and not set:

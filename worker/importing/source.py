@@ -9,9 +9,10 @@ from typing import TextIO
 from zoneinfo import ZoneInfo
 
 from worker.errors import InvalidInput
+from worker.workflow.state import MAX_BYTES
 
 CHUNK = 64 * 1024
-LIMIT = 16 * 1024 * 1024  # No state may be larger, so no line or item need be.
+LIMIT = MAX_BYTES  # No state may be larger, so no line or item need be.
 CHOICES = {"format": ("csv", "json", "jsonl"), "date_order": ("dmy", "mdy"), "decimal": (".", ",")}
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 

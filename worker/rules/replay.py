@@ -92,7 +92,7 @@ class Replay:
         self._visits = dict(job.visits)
         for entry in reversed(self._path):
             if entry.step_number >= self._number:
-                self._visits |= dict.fromkeys(self._names(entry.step_id), entry.visit - 1)
+                self._visits |= dict.fromkeys(self._graph.names(entry.step_id), entry.visit - 1)
 
     def plan(self, state: State) -> ReplayPlan:
         """`state` is the starting state with the operator's changes, if any."""
@@ -116,7 +116,7 @@ class Replay:
     def move(self, target: Row, plan: ReplayPlan, actor: str | None, reason: str | None) -> Move:
         """`target` is the job itself, or its new fork."""
         memory = self._memory({repeat.step: repeat.choice for repeat in plan.repeats})
-        past = memory.recall(self._names(self.step), self._visit)
+        past = memory.recall(self._graph.names(self.step), self._visit)
         job = replace(
             target,
             status="queued",
@@ -142,12 +142,9 @@ class Replay:
         event = Event("replayed", actor, detail=detail, with_input=True, ahead=True)
         return Move(job, event, msgspec.json.encode(plan.state), memory=memory)
 
-    def _names(self, step: str) -> tuple[str, ...]:
-        return self._graph.nodes[step].names if step in self._graph.nodes else (step,)
-
     def _behind(self, step: str) -> int:
         """How many visits to the step stay on the path."""
-        return max(self._visits.get(name, 0) for name in self._names(step))
+        return max(self._visits.get(name, 0) for name in self._graph.names(step))
 
     def _steps(self, names: Collection[str]) -> set[str]:
         steps = {self._graph.current(name) for name in ([names] if isinstance(names, str) else names)}
@@ -229,7 +226,7 @@ class Replay:
         memory = Memory(children=broods[-1] if broods else earlier)
         own: list[Entry | Row] = [e for e in self._records.entries if e.job_id == job.id and e.attempt]
         for place in [] if self._fork else [*own, replace(job, step_id=job.step_id or self.step)]:
-            names = self._names(place.step_id)
+            names = self._graph.names(place.step_id)
             if place.visit > self._behind(place.step_id) and place.attempt >= memory.recall(names, place.visit).attempt:
                 memory = memory.noting(names, place.visit, attempt=place.attempt, key=place.idempotency_key)
         for step, visits in job.memory.visits.items():
@@ -241,14 +238,14 @@ class Replay:
                 if visit > self._behind(step) and choices.get(step) != "redo":
                     memory = self._remember(memory, step, visit, effect, keep=choices.get(step) == "keep")
         for step in self._redo:
-            names, following = self._names(step), self._behind(step) + 1
+            names, following = self._graph.names(step), self._behind(step) + 1
             for visit in {following, *memory.visits.get(step, {})}:
                 if visit >= following:
                     memory = memory.noting(names, visit, key=str(uuid.uuid4()), redo=visit == following)
         return memory
 
     def _remember(self, memory: Memory, step: str, visit: int, effect: Effect, *, keep: bool) -> Memory:
-        names, entry = self._names(step), effect.result
+        names, entry = self._graph.names(step), effect.result
         if not keep or entry is None:
             # The published graph does not lead here, but the code that runs the job may.
             return memory.noting(names, visit, guarded=True)

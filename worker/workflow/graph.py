@@ -63,6 +63,10 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
         """Today's name for a step in the log. A step that is gone keeps the name it had."""
         return self.nodes[name].name if name in self.nodes else name
 
+    def names(self, name: str) -> tuple[str, ...]:
+        """Every name of that step. One that is gone has only its own."""
+        return self.nodes[name].names if name in self.nodes else (name,)
+
     def reachable(self, start: str) -> list[str]:
         """The steps that a job at `start` could run, nearest first."""
         found = [self.current(start)]

@@ -6,12 +6,13 @@ accepts passes here too, unknown fields aside. No message quotes a value, which 
 
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args
 from uuid import UUID
 
 import msgspec
@@ -57,10 +58,19 @@ class Field:
     schema: Schema  # complete with its $defs, so it can be passed to problem() or fields()
 
 
+def pydantic_adapter(annotation: Any) -> Any:
+    """For a Pydantic model or dataclass, also inside a list or a union: msgspec would skip its validators."""
+
+    def uses_pydantic(kind: Any) -> bool:
+        return hasattr(kind, "__pydantic_validator__") or any(map(uses_pydantic, get_args(kind)))
+
+    return sys.modules["pydantic"].TypeAdapter(annotation) if uses_pydantic(annotation) else None
+
+
 def schema_of(annotation: Any) -> Schema:
     """The schema to publish for a type. Unlike msgspec's own, it tells a datetime or a time from other text."""
-    if hasattr(annotation, "model_json_schema"):
-        return dict(annotation.model_json_schema())
+    if adapter := pydantic_adapter(annotation):
+        return dict(adapter.json_schema())
     schema = msgspec.json.schema(annotation)
     _mark_times(msgspec.inspect.type_info(annotation), schema, schema, set())
     return schema

@@ -1,7 +1,6 @@
 """Turns typed state into JSON and back, losing nothing on the way."""
 
 import dataclasses
-import sys
 import typing
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -26,13 +25,13 @@ class Codec(Generic[T]):
     def __init__(self, kind: Any, what: str) -> None:
         self.kind = kind
         self.what = what
-        self._pydantic = _uses_pydantic(kind)
+        self._pydantic = shapes.pydantic_adapter(kind)
         self._untyped = kind in (dict, Any)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
         try:
-            schema = dict(self._adapter.json_schema()) if self._pydantic else shapes.schema_of(self.kind)
+            schema = shapes.schema_of(self.kind)
         except Exception as error:
             raise InvalidWorkflow(f"the type of {self.what} cannot be stored as JSON: {error}") from error
         if b'"format":"password"' in _encode(schema):
@@ -44,17 +43,13 @@ class Codec(Generic[T]):
         return set(shapes.fields(self.schema))
 
     @cached_property
-    def _adapter(self) -> Any:
-        return sys.modules["pydantic"].TypeAdapter(self.kind)
-
-    @cached_property
     def _decoder(self) -> "msgspec.json.Decoder[T]":
         return msgspec.json.Decoder(self.kind)
 
     def load(self, stored: str | bytes) -> T:
         try:
             if self._pydantic:
-                return typing.cast(T, self._adapter.validate_json(stored))
+                return typing.cast(T, self._pydantic.validate_json(stored))
             return self._decoder.decode(stored)
         except (msgspec.DecodeError, ValueError) as error:
             raise InvalidInput(f"{self.what} is invalid: {_reason(error)}") from None
@@ -127,7 +122,7 @@ class Codec(Generic[T]):
 
     def _write(self, value: Any) -> bytes:
         if self._pydantic:
-            return bytes(self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False))
+            return bytes(self._pydantic.dump_json(value, by_alias=True, round_trip=True, warnings=False))
         return _encode(value)
 
     def _unstorable(self, why: str) -> InvalidInput:
@@ -149,11 +144,6 @@ def to_json(value: Any, what: str) -> bytes:
 
 def _plain_model(model: Any) -> Any:
     return model.model_dump(mode="json", by_alias=True, round_trip=True)
-
-
-def _uses_pydantic(kind: Any) -> bool:
-    """A model or a Pydantic dataclass, also inside a list or a union. msgspec would skip their validators."""
-    return hasattr(kind, "__pydantic_validator__") or any(map(_uses_pydantic, typing.get_args(kind)))
 
 
 def _too_large(data: bytes) -> str:

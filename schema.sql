@@ -81,7 +81,8 @@ create unique index jobs_by_key on worker.jobs (workflow, key_hash) where key_ha
 -- One range for each step, so a claim never reads past jobs that are paused or that its worker does not serve.
 create index jobs_queued on worker.jobs (workflow, version, lane, priority desc, run_at, id) where status = 'queued';
 create index jobs_running on worker.jobs (worker) where status = 'running';
-create index jobs_timers on worker.jobs (run_at) where status in ('scheduled', 'waiting') and run_at is not null;
+create index jobs_timers on worker.jobs (run_at)
+    where status between 'scheduled' and 'waiting' and status <> 'running' and run_at is not null;
 create index jobs_in_line on worker.jobs (workflow, version, lane, limit_name, limit_key, priority desc, id)
     where limit_name is not null;
 create index jobs_stopped on worker.jobs (status, workflow, id)
@@ -251,7 +252,7 @@ create table worker.schedules (
 );
 comment on table worker.schedules is 'The next tick of each schedule. Whichever worker locks the row enqueues its job.';
 
-insert into worker.migrations values (1, '0001_tables', 'a46da89e1c4eb3410d79762edc4b49c226988f40fd604c24e5e638d794f265d1');
+insert into worker.migrations values (1, '0001_tables', '9e645091e6f1cef13fb5490638533db7e9974cb9c4aae4c9a4b33e7c5bb6c2f9');
 
 -- The guard that keeps both logs append-only, and the hashes that show it if someone gets round the guard.
 

@@ -31,7 +31,20 @@ def fill(url, flow, jobs, scale=1):
     sql(url, "analyze worker.jobs")
 
 
-def worker(url, jobs=8000, steps=6, style="def", concurrency=250, sleep=0):
+def strip(url):
+    """Turn the hash chain and the pause check into constants, to see what they cost."""
+    signature = """select format('(%%s) returns %%s', pg_get_function_arguments(f), pg_get_function_result(f))
+                   from to_regproc(%s) f"""
+    for name, body in (
+        ("event_digest", "''::bytea"),
+        ("event_hash", "''::bytea"),
+        ("pauses_in_force", "'', '' where false"),
+    ):
+        (head,) = sql(url, signature, [f"worker.{name}"])
+        sql(url, f"create or replace function worker.{name}{head} language sql stable as $$ select {body} $$")
+
+
+def worker(url, jobs=8000, steps=6, style="def", concurrency=250, sleep=0, stripped=False):
     """With `concurrency=None`, every setting is at its default."""
     watch = Stopwatch()
 
@@ -46,6 +59,8 @@ def worker(url, jobs=8000, steps=6, style="def", concurrency=250, sleep=0):
 
     flow = line(async_hop if style == "async" else hop, steps, once=style == "once")
     fill(url, flow, jobs)
+    if stripped:
+        strip(url)
     (since,) = sql(url, "select now()::text")
     in_background(Worker([flow], database_url=url, **{"concurrency": concurrency} if concurrency else {}).run)
     finished = f"select count(*) from worker.jobs where finished_at > '{since}'"

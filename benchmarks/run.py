@@ -71,6 +71,7 @@ def steps(bench, chart_path=None):
         "Burr": ("peers.burr", {}),
         "Absurd": ("peers.absurd", {}),
         "DBOS": ("peers.dbos", {}),
+        "no chain, no pause check": ("ours.worker", {"stripped": True}),
         "bare append": ("peers.bare_append", {}),
     }
     rates = {name: found["rate"] for name, found in bench.medians(entries).items()}
@@ -83,6 +84,11 @@ def steps(bench, chart_path=None):
     judge("worker run with its logging, times Burr", rates["Stepworker, worker run"] / rates["Burr"], least=5)
     judge("100 at a time, times Burr", rates["Stepworker, 100 at a time"] / rates["Burr"], least=5)
     judge("default settings, times Burr", rates["Stepworker, default settings"] / rates["Burr"], least=2.5)
+    judge(
+        "share of the rate with no chain or pause check",
+        rates["Stepworker"] / rates.pop("no chain, no pause check"),
+        least=0.75,
+    )
     print(f"         share of the bare append: {rates['Stepworker'] / rates.pop('bare append'):.2f}")
     if chart_path:
         chart_path.write_text(chart.bars("Durable steps a second, one process on two cores", rates))
@@ -141,7 +147,9 @@ def growth(bench):
 
 def processes(bench):
     """Worker processes on one database"""
-    found = bench.medians({f"{n} processes": ("processes.drain", {"count": n, "jobs": 16000}) for n in (1, 2, 8, 32)})
+    found = bench.medians(
+        {f"{n} processes": ("processes.drain", {"count": n, "jobs": 32000, "concurrency": 100}) for n in (1, 2, 8, 32)}
+    )
     rates = [each["rate"] for each in found.values()]
     judge("worst, share of the best", min(rates) / max(rates), least=0.7)
     judge("deadlocks", sum(each["deadlocks"] for each in found.values()), most=0)

@@ -62,7 +62,8 @@ create unique index jobs_by_key on worker.jobs (workflow, key_hash) where key_ha
 -- One range for each step, so a claim never reads past jobs that are paused or that its worker does not serve.
 create index jobs_queued on worker.jobs (workflow, version, lane, priority desc, run_at, id) where status = 'queued';
 create index jobs_running on worker.jobs (worker) where status = 'running';
-create index jobs_timers on worker.jobs (run_at) where status in ('scheduled', 'waiting') and run_at is not null;
+create index jobs_timers on worker.jobs (run_at)
+    where status between 'scheduled' and 'waiting' and status <> 'running' and run_at is not null;
 create index jobs_in_line on worker.jobs (workflow, version, lane, limit_name, limit_key, priority desc, id)
     where limit_name is not null;
 create index jobs_stopped on worker.jobs (status, workflow, id)

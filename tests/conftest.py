@@ -1,6 +1,7 @@
 """Fixtures for every test. Each test gets a database of its own on a real PostgreSQL."""
 
 import os
+import signal
 from contextlib import ExitStack
 
 import psycopg
@@ -15,6 +16,9 @@ from support.processes import Processes
 from support.proxy import Proxy
 from support.servers import Pair, Server
 from worker.local import ProgramsNotFound, server_for_tests
+
+# A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

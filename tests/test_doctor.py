@@ -87,7 +87,7 @@ def test_privileges(doctor, url):
         says(doctor("service", roles.producer), "warning", "not checked")
         query(url, f"revoke insert on worker.job_events from {roles.prefix}worker")
         query(url, f"revoke execute on function worker.insert_jobs from {roles.prefix}worker")
-        says(doctor("privileges", roles.worker), "problem", "lacks insert on job_events, execute on insert_jobs")
+        says(doctor("privileges", roles.worker), "problem", "lacks execute on insert_jobs, insert on job_events")
         query(url, f"grant insert, delete on worker.job_events to {roles.prefix}worker")
         query(url, f"grant execute on function worker.insert_jobs to {roles.prefix}worker")
         says(doctor("privileges", roles.worker), "problem", "may change or delete")

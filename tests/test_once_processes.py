@@ -25,9 +25,11 @@ class Scene:
 
     def halted(self, point, *arguments, **env):
         process = self.worker(*arguments, HALT=point, **env)
-        until((self.folder / "halted").exists)
-        if point != "before":
-            until(lambda: len(self.requests()) == 2)
+        until((self.folder / "halted-reconciled").exists)
+        if point == "reconciler":
+            reaches(self.client, self.plain, "in_doubt")
+        else:
+            until((self.folder / "halted-plain").exists)
         return process
 
     def go(self):

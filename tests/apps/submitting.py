@@ -13,25 +13,25 @@ FOLDER = Path(os.environ["FOLDER"])
 SETTLE = float(os.environ.get("SETTLE", "0.5"))
 
 
-def point(name):
+def point(name, ctx):
     if os.environ.get("HALT") == name:
-        (FOLDER / "halted").touch()
+        (FOLDER / f"halted-{ctx.workflow}").touch()
         while not (FOLDER / "go").exists():
             time.sleep(0.01)
 
 
 def submit(state, ctx):
-    point("before")
+    point("before", ctx)
     with (FOLDER / "portal").open("a") as portal:
         portal.write(f"{ctx.idempotency_key}\n")
-    point("accepted")
+    point("accepted", ctx)
     if os.environ.get("HALT") == "reconciler":
         raise TimeoutError("the portal's reply was lost")
     state["receipt"] = "direct"
 
 
 def find(state, ctx):
-    point("reconciler")
+    point("reconciler", ctx)
     if ctx.idempotency_key not in (FOLDER / "portal").read_text():
         raise NotDone
     state["receipt"] = "found"

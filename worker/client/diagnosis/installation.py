@@ -34,7 +34,7 @@ def privileges(exam: Examination) -> Iterator[Finding]:
         )
     kinds, names = zip(*((kind, name) for kind, names in _WORKER_NEEDS.items() for name in names.split()), strict=True)
     found = session.all("doctor_lacking", schema=session.schema, privileges=list(kinds), names=list(names))
-    lacking = [text for (text,) in found]
+    lacking = sorted(text for (text,) in found)
     if "insert on workers" in lacking and "update on workers" in lacking:
         yield Finding("warning", f"role {role} cannot run workers", "if it should, grant it the worker role")
     elif lacking:

@@ -69,20 +69,24 @@ update worker.jobs set stopped_at = now(), run_at = least(run_at, case when run_
 where id in (
     select j.id from worker.jobs j where {doubt_is_orphaned} for no key update skip locked);
 
+-- name: job_is_parked
+-- Scheduled or waiting, spelt as only the index jobs_timers spells it: stale statistics would make others look as good.
+status between 'scheduled' and 'waiting' and status <> 'running'
+
 -- name: upkeep_tick
 -- Fires the timers that are due, and says what else needs doing, so that an idle worker needs one statement.
 with woken as (
     update worker.jobs set status = 'queued', updated_at = now()
     where id = any(array(
         select id from worker.jobs
-        where status in ('scheduled', 'waiting') and run_at <= now()
+        where {job_is_parked} and run_at <= now()
         order by run_at limit 1000
         for no key update skip locked))
     returning 1
 )
 select (select count(*) from woken),
     extract(epoch from least(
-        (select min(run_at) from worker.jobs where status in ('scheduled', 'waiting') and run_at > now()),
+        (select min(run_at) from worker.jobs where {job_is_parked} and run_at > now()),
         (select min(next_at) from worker.schedules where next_at > now())) - now())::float8,
     exists (select from worker.workers where ended_at is null and expires_at < now())
         or exists (select from worker.jobs j where j.status = 'running' and not {worker_is_alive})
@@ -142,7 +146,7 @@ select exists (select from worker.jobs j where j.status = 'running' and j.workfl
         select from worker.jobs j
         where j.status = 'queued' and j.workflow = l.workflow and j.version = l.version and j.lane = l.lane limit 1) q)
     or exists (select from worker.jobs j
-               where j.status in ('scheduled', 'waiting') and j.run_at < now() + interval '10 seconds'
+               where {job_is_parked} and j.run_at < now() + interval '10 seconds'
                    and (j.workflow, j.version, j.lane) in (select workflow, version, lane from lane))
     or exists (select from worker.jobs where unreported);
 

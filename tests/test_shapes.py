@@ -11,7 +11,8 @@ import msgspec
 import pydantic
 import pytest
 
-from worker.workflow.shapes import checker, fields, problem, schema_of
+from worker.workflow.shapes import fields, schema_of
+from worker.workflow.validation import checker, problem
 
 
 class Urgency(enum.Enum):
@@ -66,6 +67,7 @@ GOOD = {"patient": "patient-001", "amount": "1.50"}
         ({"patient": 7}, "field 'patient': expected string, found integer"),
         ({"patient": None}, "field 'patient': expected string, found null"),
         ({"pateint": "secret"}, "unknown field 'pateint'; did you mean 'patient'?"),
+        ({"BORN": "secret"}, "unknown field 'BORN'; did you mean 'born'?"),
         ({"born": "2026-02-30"}, "field 'born': expected a date (YYYY-MM-DD) or null, found a different string"),
         ({"urgency": "secret"}, """field 'urgency': expected one of %s, found a different string"""),
         ({"lines": [{"code": "a"}, {}]}, "missing required field 'lines[1].code'"),
@@ -181,5 +183,6 @@ def test_the_checker_for_many_states_agrees_with_problem(base):
         ):
             schema = schema_of(state)
             check = checker(schema)
+            assert fields(schema)["a"].nullable == (problem(schema, {"a": None}) is None)
             for value in [{}, {"a": 1, "b": 1}, *({"a": random_value(rng)} for _ in range(100))]:
                 assert check(value) == problem(schema, value)

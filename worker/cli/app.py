@@ -13,7 +13,8 @@ import click
 
 from worker.errors import InvalidWorkflow, NotFound, WorkerError
 from worker.workflow.declare import Workflow
-from worker.workflow.values import describe, hint
+from worker.workflow.values import describe
+from worker.workflow.wording import hint
 
 
 def load(app: str | None, only: tuple[str, ...] = ()) -> dict[str, Workflow[Any]]:

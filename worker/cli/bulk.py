@@ -10,10 +10,11 @@ from typing import Any
 import click
 
 from worker.cli.options import SINCE, Stacked
-from worker.cli.output import counted, note, print_json, progress, say
+from worker.cli.output import note, print_json, progress, say
 from worker.client import Client, selection
 from worker.client.overview import STATUSES
 from worker.client.selection import Filter
+from worker.workflow.wording import counted, first_few
 
 _OPTIONS = Stacked(
     click.option("--workflow", metavar="NAME", help="Only jobs of this workflow."),
@@ -79,4 +80,4 @@ def _sum_up(refused: dict[int, str]) -> None:
     for id, why in refused.items():
         alike[re.sub(rf"\b(job|resolve) {id}\b", r"\1 JOB", why)].append(id)
     for why, ids in sorted(alike.items(), key=lambda each: -len(each[1])):
-        note(f"{len(ids):,} refused ({', '.join(map(str, ids[:10]))}{', ...' if ids[10:] else ''}): {why}")
+        note(f"{len(ids):,} refused ({first_few(ids)}): {why}")

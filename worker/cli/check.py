@@ -8,13 +8,14 @@ import click
 
 from worker.cli import app as apps
 from worker.cli.options import app_option, json_option, with_client
-from worker.cli.output import counted, heading, print_json, progress, say
+from worker.cli.output import heading, print_json, progress, say
 from worker.client import Client, overview, selection
 from worker.client.checking import Finding, findings
 from worker.client.selection import Filter
 from worker.errors import Refused
 from worker.rules.records import FINISHED, Row
 from worker.workflow.declare import definition_of
+from worker.workflow.wording import counted, first_few
 
 
 @click.command()
@@ -59,5 +60,5 @@ def _print(title: str, found: list[Finding]) -> None:
     if found:
         heading(title)
     for each in found:
-        examples = ", ".join(map(str, each.examples)) + (", ..." if each.jobs > len(each.examples) else "")
+        examples = first_few(each.examples, total=each.jobs)
         say(f"  {each.workflow}, {counted(each.jobs, 'job')} ({examples}): {each.problem}")

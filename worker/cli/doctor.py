@@ -3,9 +3,10 @@
 import click
 
 from worker.cli.options import DURATION, json_option, with_client
-from worker.cli.output import counted, plain, print_json
+from worker.cli.output import plain, print_json
 from worker.client import Client
 from worker.client.diagnosis import diagnose
+from worker.workflow.wording import counted
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 

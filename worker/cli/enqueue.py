@@ -11,7 +11,7 @@ import click
 from worker.cli import app as apps
 from worker.cli.file_options import file_options
 from worker.cli.options import DURATION, TIME, app_option, json_option, suggest, with_client
-from worker.cli.output import counted, note, print_json, progress, say
+from worker.cli.output import note, print_json, progress, say
 from worker.cli.values import json_text
 from worker.client import Client
 from worker.client.base import WorkflowRef, graph_of, name_of, workflow_names
@@ -21,6 +21,7 @@ from worker.errors import InvalidInput, KeyConflict, WorkerError
 from worker.importing import Options, Row, read_rows, read_state
 from worker.workflow import shapes
 from worker.workflow.declare import definition_of
+from worker.workflow.wording import counted, hint
 
 
 @click.command()
@@ -126,7 +127,7 @@ def _report(client: Client, job: Job, wait: bool, timeout: float | None, as_json
 
 def _import(intake: Intake, rows: Iterator[Row], schema: shapes.Schema, key_field: str | None, as_json: bool) -> None:
     if key_field is not None and (fields := shapes.fields(schema)) and key_field not in fields:
-        raise InvalidInput(f"--key-field: the state has no field {key_field!r}; {shapes.suggestion(key_field, fields)}")
+        raise InvalidInput(f"--key-field: the state has no field {key_field!r}; {hint(key_field, fields)}")
     entries = ((row.place, row.state, _key(row, key_field)) for row in progress(rows, "rows read"))
     try:
         created = Counter(job.created for job in intake.stream(entries, fits_schema=True))

@@ -54,10 +54,6 @@ def span(seconds: float) -> str:
     return f"{seconds:.3g}s" if seconds >= 1 else f"{max(seconds, 0) * 1000:.0f}ms"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]

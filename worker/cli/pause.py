@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import click
 
 from worker.cli.options import DURATION, json_option, signature_options, suggest, with_client
-from worker.cli.output import counted, print_json, say, table, when
+from worker.cli.output import print_json, say, table, when
 from worker.client import Client
 from worker.client.models import Pause
 from worker.errors import Refused
+from worker.workflow.wording import counted
 
 
 @click.command()

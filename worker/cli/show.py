@@ -14,7 +14,7 @@ from worker.client.models import Event, Job
 from worker.client.overview import DoubtRecord, Reason, Relative
 from worker.errors import NotFound, Refused
 from worker.store import jobs
-from worker.workflow import shapes
+from worker.workflow import shapes, validation
 from worker.workflow.diff import changes
 from worker.workflow.graph import Node
 from worker.workflow.steps import END
@@ -154,7 +154,7 @@ def _blank_payload(schema: shapes.Schema) -> list[str]:
     """The blanks are not JSON, so that nobody approves anything by pasting the command."""
     fields = shapes.fields(schema).values()
     if not fields:
-        return [] if shapes.problem(schema, None) is None else ["<JSON>"]
+        return [] if validation.problem(schema, None) is None else ["<JSON>"]
     shown = [field for field in fields if field.required] or fields
     return ["{" + ", ".join(f"{compact(field.name)}: <{_blank(field)}>" for field in shown) + "}"]
 

@@ -9,13 +9,14 @@ from datetime import datetime
 import click
 
 from worker.cli.options import DURATION, json_option, suggest, with_client
-from worker.cli.output import counted, heading, note, print_json, say, span, table, when
+from worker.cli.output import heading, note, print_json, say, span, table, when
 from worker.cli.pause import print_pauses
 from worker.client import Client, overview
 from worker.client.models import Pause
 from worker.client.overview import STATUSES, Attention, Lane, WorkerStatus
 from worker.errors import DatabaseUnavailable
 from worker.rules.records import Status
+from worker.workflow.wording import counted
 
 
 @dataclass

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
-from worker.cli.output import clip, coloured, compact, counted, plain, span
+from worker.cli.output import clip, coloured, compact, plain, span
 from worker.client.models import Event
 from worker.workflow.diff import Change, changes
 from worker.workflow.steps import END
+from worker.workflow.wording import counted
 
 _ATTEMPTS = ("succeeded", "failed", "lost", "interrupted")
 _TIMED = (*_ATTEMPTS, "reconciled", "reconcile_failed", "late", "tool_returned", "tool_failed")

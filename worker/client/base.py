@@ -14,7 +14,8 @@ from worker.store.session import Session
 from worker.workflow.context import Hook
 from worker.workflow.declare import Workflow
 from worker.workflow.graph import Graph
-from worker.workflow.values import hint, text
+from worker.workflow.values import text
+from worker.workflow.wording import hint
 
 JobRef = int | str | Job
 WorkflowRef = Workflow[Any] | str
@@ -102,7 +103,11 @@ def graph_of(session: Session, workflow: str, version: int | None = None) -> Gra
         return graph
     if workflow in (known := workflow_names(session)):
         raise NotFound(f"no worker has published a version of {workflow!r} that can run version {version}")
-    raise NotFound(f"no worker has published a workflow named {workflow!r}; {hint(workflow, known)}")
+    raise no_workflow(workflow, known)
+
+
+def no_workflow(name: str, known: Iterable[str]) -> NotFound:
+    return NotFound(f"no worker has published a workflow named {name!r}; {hint(name, known)}")
 
 
 def workflow_names(session: Session) -> list[str]:

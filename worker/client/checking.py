@@ -11,7 +11,7 @@ import msgspec
 from worker.errors import InvalidInput
 from worker.rules import path
 from worker.rules.records import Row
-from worker.workflow import diff, shapes
+from worker.workflow import diff, shapes, validation
 from worker.workflow.declare import Definition
 from worker.workflow.state import Codec, to_json
 
@@ -106,12 +106,12 @@ def _by_field(schema: shapes.Schema, value: Any, unseen: bool) -> Iterator[str]:
     """A decoder stops at the first bad field, and may quote its value."""
     fields = shapes.fields(schema)
     if not fields or not isinstance(value, dict):
-        yield from filter(None, [shapes.problem(schema, value)])
+        yield from filter(None, [validation.problem(schema, value)])
         return
     for name, each in fields.items():
         if name not in value and each.required:
             yield f"it lacks the required field {name!r}"
-        elif name in value and (why := shapes.problem(each.schema, value[name])):
+        elif name in value and (why := validation.problem(each.schema, value[name])):
             yield _any_index(f"field {name!r}: {why}")
     yield from (_unseen(name) for name in value if unseen and name not in fields)
 

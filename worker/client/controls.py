@@ -6,7 +6,8 @@ from worker.client.base import Base, WorkflowRef, name_of, signature
 from worker.client.models import LimitStatus, Pause, RunningAttempt
 from worker.errors import InvalidInput, WaitTimeout
 from worker.store import jobs
-from worker.workflow.values import Duration, hint, seconds, text, whole
+from worker.workflow.values import Duration, seconds, text, whole
+from worker.workflow.wording import hint
 
 
 class Controls(Base):

@@ -17,7 +17,7 @@ from worker.client.models import Job
 from worker.errors import InvalidInput, KeyConflict, NotFound, Refused
 from worker.store import jobs
 from worker.store.session import Session
-from worker.workflow import shapes
+from worker.workflow import shapes, validation
 from worker.workflow.declare import Workflow, definition_of
 from worker.workflow.state import to_json
 from worker.workflow.values import Duration, moment, seconds, text, whole
@@ -141,7 +141,7 @@ class Intake:
         data = to_json(state, what := f"the state of {self._name!r}")
         if not data.startswith(b"{"):
             raise InvalidInput(f"{what} must be a JSON object, not {type(state).__name__}")
-        if self.graph and not fits_schema and (problem := shapes.problem(self.graph.schema, _decode(data))):
+        if self.graph and not fits_schema and (problem := validation.problem(self.graph.schema, _decode(data))):
             raise InvalidInput(f"{what} is invalid: {problem}")
         return jobs.Item(Raw(data), key)
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, TextIO, TypeVar
 
 import msgspec
 
-from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, workflow_names
-from worker.errors import InvalidInput, NotFound, WorkerError
+from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, no_workflow, workflow_names
+from worker.errors import InvalidInput, WorkerError
 from worker.store.session import Session
-from worker.workflow.values import Duration, hint, moment, seconds, text
+from worker.workflow.values import Duration, moment, seconds, text
 
 Format = Literal["jsonl", "csv"]
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Exporting(Base):
                 if progress:
                     progress(len(rows))
             if not writer.count and (name := filters["workflow"]) and name not in (known := workflow_names(session)):
-                raise NotFound(f"there is no workflow named {name!r}; {hint(name, known)}")
+                raise no_workflow(name, known)
         return writer.count
 
 

@@ -10,7 +10,8 @@ from worker.client.models import Event, Job
 from worker.errors import InvalidInput, WaitTimeout
 from worker.rules.records import FINISHED, Status
 from worker.store.session import Session
-from worker.workflow.values import Duration, hint, moment, seconds, text, whole
+from worker.workflow.values import Duration, moment, seconds, text, whole
+from worker.workflow.wording import hint
 
 
 class Reading(Base):

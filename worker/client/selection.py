@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from itertools import islice
 
-from worker.client.base import Base, signature, workflow_names
+from worker.client.base import Base, no_workflow, signature, workflow_names
 from worker.client.reading import filters
 from worker.client.steering import cancel_all
 from worker.errors import NotFound
 from worker.rules.records import FINISHED, Row, Status
 from worker.store import jobs
-from worker.workflow.values import hint
+from worker.workflow.wording import hint
 
 _CHUNK = 200
 
@@ -36,9 +36,7 @@ def check_names(client: Base, wanted: Filter) -> None:
         workflows = workflow_names(session)
         steps = [name for (name,) in session.all("overview_step_names", workflow=wanted.workflow)]
     if workflows and wanted.workflow and wanted.workflow not in workflows:
-        raise NotFound(
-            f"no worker has published a workflow named {wanted.workflow!r}; {hint(wanted.workflow, workflows)}"
-        )
+        raise no_workflow(wanted.workflow, workflows)
     if steps and wanted.step and wanted.step not in steps:
         raise NotFound(f"no worker has published a step named {wanted.step!r}; {hint(wanted.step, steps)}")
 

@@ -10,7 +10,7 @@ from worker.importing.cells import from_json, storable
 from worker.importing.csv_rows import csv_rows
 from worker.importing.json_rows import json_items, json_lines, parse
 from worker.importing.source import CHUNK, Options, at, lines
-from worker.workflow import shapes
+from worker.workflow import shapes, validation
 
 __all__ = ["Options", "Row", "read_rows", "read_state", "read_value"]
 
@@ -25,7 +25,7 @@ def read_rows(stream: BinaryIO, schema: shapes.Schema, options: Options) -> Iter
     """Yield each state, typed and checked by the schema. Any row, even the last, may raise InvalidInput."""
     # An undecodable byte travels on as a surrogate, so that its refusal can name the row and the column.
     text = io.TextIOWrapper(stream, encoding=options.encoding, errors="surrogateescape")
-    problem = shapes.checker(schema)
+    problem = validation.checker(schema)
     try:
         for place, state in _states(text, shapes.fields(schema), options):
             if reason := problem(state):

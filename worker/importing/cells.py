@@ -14,7 +14,8 @@ import msgspec
 from worker.errors import InvalidInput
 from worker.importing.json_rows import parse
 from worker.importing.source import Options, at, text_problem
-from worker.workflow.shapes import Field, problem
+from worker.workflow.shapes import Field
+from worker.workflow.validation import problem
 
 _BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 _NUMBERS = {

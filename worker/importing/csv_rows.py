@@ -10,7 +10,8 @@ from typing import Any
 from worker.errors import InvalidInput
 from worker.importing.cells import from_cell
 from worker.importing.source import LIMIT, Options, text_problem
-from worker.workflow.shapes import Field, suggestion
+from worker.workflow.shapes import Field
+from worker.workflow.wording import hint
 
 _TOP = 50  # The header is looked for in this many lines.
 _GUARDED = re.compile(r'^="([^"]*)"$')  # How exports keep a spreadsheet from dropping leading zeros.
@@ -104,7 +105,7 @@ def _names(header: list[str], fields: dict[str, Field], options: Options) -> lis
             continue
         matches = [heading] if heading in fields or not fields else [n for n in fields if _bare(n) == _bare(heading)]
         if len(matches) != 1:
-            raise InvalidInput(f"unknown column {heading!r} (--ignore-column skips it); {suggestion(heading, fields)}")
+            raise InvalidInput(f"unknown column {heading!r} (--ignore-column skips it); {hint(heading, fields)}")
         if matches[0] in names:
             raise InvalidInput(f"column {heading!r} gives the field {matches[0]!r} a second time")
         names.append(matches[0])

@@ -15,7 +15,7 @@ from worker.rules import history, path
 from worker.rules.history import Descendants, Effect, Entry, Repeatable
 from worker.rules.records import FINISHED, Event, Kept, Memory, Move, Row, Signal
 from worker.workflow.graph import Graph
-from worker.workflow.values import hint
+from worker.workflow.wording import hint
 
 State = dict[str, Any]
 

@@ -11,10 +11,11 @@ from worker.errors import InvalidInput, Refused
 from worker.rules import path
 from worker.rules.history import Entry
 from worker.rules.records import Event, Move, Note, Row
-from worker.workflow import shapes
+from worker.workflow import shapes, validation
 from worker.workflow.graph import Graph
 from worker.workflow.state import to_json
 from worker.workflow.steps import END
+from worker.workflow.wording import hint
 
 
 def check_open(job: Row) -> None:
@@ -76,8 +77,8 @@ def edited(state: dict[str, Any], changes: dict[str, Any] | None, schema: shapes
     known = shapes.fields(schema)
     for name, value in changes.items():
         if known and name not in known and name not in state:
-            raise InvalidInput(f"the state has no field {name!r}; {shapes.suggestion(name, known)}")
-        if name in known and (problem := shapes.problem(known[name].schema, value)):
+            raise InvalidInput(f"the state has no field {name!r}; {hint(name, known)}")
+        if name in known and (problem := validation.problem(known[name].schema, value)):
             raise InvalidInput(f"field {name!r} cannot take that value: {problem}")
     to_json(state | changes, "the changed state")
     return state | changes

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from worker.errors import InvalidInput, SignalRefused
 from worker.rules import history, path
 from worker.rules.records import FINISHED, Event, Move, Note, Row, Signal
-from worker.workflow import shapes
+from worker.workflow import validation
 from worker.workflow.graph import Graph, Node
 
 
@@ -44,7 +44,7 @@ def receive(
     answers = job.visit if waiting else 1
     if why := _closed(job, graph, node, waiting, visit):
         raise SignalRefused(why)
-    if problem := shapes.problem(node.wait.payload, payload):
+    if problem := validation.problem(node.wait.payload, payload):
         raise SignalRefused(f"the payload for {step!r} is invalid: {problem}")
     event = Event("signalled", actor, detail={"payload": payload, "id": id, "early": not waiting, "reason": reason})
     memory = job.memory.noting(node.names, answers, signal=Signal(job.id, job.seq + 1, payload, actor))

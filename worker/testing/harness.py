@@ -21,7 +21,8 @@ from worker.testing import restoring
 from worker.testing.running import Crashes, When, run_to_rest
 from worker.workflow.context import Resource
 from worker.workflow.declare import Workflow, definition_of
-from worker.workflow.values import Duration, hint, seconds, text, whole
+from worker.workflow.values import Duration, seconds, text, whole
+from worker.workflow.wording import hint
 
 S = TypeVar("S")
 R = TypeVar("R")

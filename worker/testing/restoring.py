@@ -14,6 +14,7 @@ from worker.store.session import Session
 from worker.workflow.declare import Definition
 from worker.workflow.graph import Graph
 from worker.workflow.steps import END
+from worker.workflow.wording import first_few
 
 
 class _Logged(msgspec.Struct):
@@ -79,7 +80,7 @@ def _choose(rows: list[_Logged], file: Path, job: int | None) -> list[_Logged]:
     ids = sorted({row.job_id for row in rows})
     if (job is None and len(ids) == 1) or job in ids:
         return [row for row in rows if job in (None, row.job_id)]
-    found = ", ".join(map(str, ids[:10])) + (", ..." if len(ids) > 10 else "")
+    found = first_few(ids)
     raise InvalidInput(f"{file} holds the jobs {found}: choose one with job=" if ids else f"{file} holds no job")
 
 

@@ -9,7 +9,7 @@ from flask import Flask
 from worker.client import Client
 from worker.client.base import signature
 from worker.errors import InvalidInput
-from worker.web import access, actions, job, jobs, operations, pages, wording, workflows
+from worker.web import access, actions, filters, job, jobs, operations, pages, workflows
 from worker.workflow.values import Duration, seconds
 
 __all__ = ["create_app"]
@@ -59,7 +59,7 @@ def create_app(
         Client(database_url, schema=schema), seconds(overdue_after, "overdue_after")
     )
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
-    app.jinja_env.filters |= wording.FILTERS
+    app.jinja_env.filters |= filters.FILTERS
     for part in (pages, jobs, job, actions, workflows, operations):
         app.register_blueprint(part.routes)
     return app

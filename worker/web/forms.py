@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from worker.errors import InvalidInput
-from worker.web.wording import as_json
-from worker.workflow import shapes
+from worker.web.filters import as_json
+from worker.workflow import shapes, validation
 
 _HINTS = {
     "date-time": "A date and time with its zone, such as 2026-03-01T09:00+01:00",
@@ -59,7 +59,7 @@ def inputs(schema: shapes.Schema) -> list[Input]:
 def payload(schema: shapes.Schema, form: Mapping[str, str]) -> Any:
     if not (fields := inputs(schema)):
         value = from_json(form.get("payload", "").strip() or "null", "the answer")
-        value = {} if value is None and shapes.problem(schema, None) else value
+        value = {} if value is None and validation.problem(schema, None) else value
     else:
         value = {}
         for each in fields:
@@ -68,7 +68,7 @@ def payload(schema: shapes.Schema, form: Mapping[str, str]) -> Any:
                 value[each.field.name] = given if plain else from_json(given, f"field {each.field.name!r}")
             elif each.field.required and each.field.nullable:
                 value[each.field.name] = None
-    if problem := shapes.problem(schema, value):
+    if problem := validation.problem(schema, value):
         raise InvalidInput(problem)
     return value
 

@@ -13,7 +13,7 @@ from flask import abort, g
 
 from worker.errors import DatabaseError
 from worker.store.session import Session
-from worker.web.wording import as_json
+from worker.web.filters import as_json
 
 HIDDEN = "••••••"
 

@@ -12,8 +12,8 @@ from worker.errors import InvalidInput
 from worker.store import jobs
 from worker.web import masking
 from worker.web.actions import signature
+from worker.web.filters import as_json
 from worker.web.pages import console, number, page, require_actions
-from worker.web.wording import as_json
 from worker.workflow.values import moment
 
 routes = Blueprint("operations", __name__)

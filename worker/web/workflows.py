@@ -12,7 +12,7 @@ from worker.errors import InvalidInput
 from worker.store.session import Session
 from worker.web import layout
 from worker.web.pages import console, page
-from worker.workflow.values import hint
+from worker.workflow.wording import hint
 
 routes = Blueprint("workflows", __name__)
 

@@ -16,7 +16,8 @@ from worker.workflow.graph import Graph, Node, Once, Wait
 from worker.workflow.schedule import Missed, Schedule
 from worker.workflow.state import Codec, to_json
 from worker.workflow.steps import END, Limit, Retry
-from worker.workflow.values import Duration, hint, seconds, text, whole
+from worker.workflow.values import Duration, seconds, text, whole
+from worker.workflow.wording import hint
 
 S = TypeVar("S")
 F = TypeVar("F", bound=Callable[..., Any])

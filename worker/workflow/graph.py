@@ -7,7 +7,7 @@ import msgspec
 
 from worker.errors import InvalidInput, InvalidWorkflow
 from worker.workflow.steps import END
-from worker.workflow.values import hint
+from worker.workflow.wording import hint
 
 Once = Literal["job", "visit"]
 

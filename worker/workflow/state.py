@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from worker.errors import InvalidInput, InvalidWorkflow
-from worker.workflow import flaws, shapes
+from worker.workflow import flaws, shapes, validation
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class Codec(Generic[T]):
         if not isinstance(value, dict) and dataclasses.is_dataclass(value):
             raise InvalidInput(f"{self.what} must be a {self.kind.__name__}, not a {type(value).__name__}")
         data = to_json(value, self.what)
-        problem = shapes.problem(self.schema, _decode(data))
+        problem = validation.problem(self.schema, _decode(data))
         if problem and problem.startswith("unknown field"):
             raise InvalidInput(f"{self.what} is invalid: {problem}")
         typed = self.load(data)

@@ -1,9 +1,7 @@
 """Checks on the small values that users pass: durations, times, names and text."""
 
 import re
-from collections.abc import Iterable
 from datetime import datetime, timedelta
-from difflib import get_close_matches
 
 from worker.errors import InvalidInput, WorkerError
 
@@ -63,10 +61,3 @@ def describe(error: BaseException) -> str:
     except BaseException:
         message = "(its text could not be read)"
     return storable(f"{type(error).__name__}: {message}" if message else type(error).__name__, 4000)
-
-
-def hint(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    names = list(known)
-    close = get_close_matches(name, names, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"known: {', '.join(names) or 'none'}"

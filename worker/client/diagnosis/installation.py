@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from worker.client.diagnosis.finding import Examination, Finding
 from worker.store.statements import quoted
+from worker.workflow.wording import counted, first_few
 
 _WORKER_NEEDS = {
     "select": "migrations jobs job_events workflows current_workflows workers pauses paused_steps limits "
@@ -56,9 +57,10 @@ def guard(exam: Examination) -> Iterator[Finding]:
 
 def service(exam: Examination) -> Iterator[Finding]:
     for workflow, step, count, first in exam.session.all("doctor_unserved"):
+        place = f" at step {step}" if step else ""
         yield Finding(
             "problem",
-            f"no live worker serves {workflow}{f' at step {step}' if step else ''}: {_jobs(count)}, from job {first}",
+            f"no live worker serves {workflow}{place}: {counted(count, 'job')}, from job {first}",
             "start a worker; if one is running, `worker check --app APP` says what its code lacks",
         )
 
@@ -68,7 +70,7 @@ def doubts(exam: Examination) -> Iterator[Finding]:
     if count:
         yield Finding(
             "problem",
-            f"{_jobs(count)} in doubt: {', '.join(map(str, ids))}{', ...' * (count > len(ids))}",
+            f"{counted(count, 'job')} in doubt: {first_few(ids, total=count)}",
             f"read `worker show {ids[0]}`, ask the outside system, then `worker resolve {ids[0]} --done` or --not-done",
         )
 
@@ -87,7 +89,3 @@ def schedules(exam: Examination) -> Iterator[Finding]:
     for workflow, name in exam.session.all("doctor_schedules"):
         remedy = "`worker schedules` shows the error; mend the schedule's function and deploy"
         yield Finding("problem", f"schedule {name} of {workflow} fails, and enqueues nothing", remedy)
-
-
-def _jobs(count: int) -> str:
-    return f"{count:,} job{'s' * (count != 1)}"

@@ -1,4 +1,4 @@
-"""Times, numbers and values as people read them. These are the templates' filters."""
+"""The templates' filters: times, numbers and values as people read them."""
 
 import re
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import msgspec
 from flask import g
 
 from worker.workflow.steps import END
+from worker.workflow.wording import counted
 
 # These would reorder or hide the text around them.
 _UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -33,10 +34,6 @@ def ago(moment: datetime) -> str:
 
 def utc(moment: datetime, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return moment.astimezone(UTC).strftime(form)
-
-
-def counted(number: int, noun: str = "") -> str:
-    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".strip()
 
 
 def clip(text: str, longest: int = 1_000_000_000) -> str:

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,42 +22,68 @@ def join(threads: Iterable[threading.Thread], seconds: float) -> None:
 
 
 class Runners:
-    """Daemon threads, started as needed: a step that never returns must not keep the process from exiting."""
+    """Daemon threads, started as needed: a step that never returns must not keep the process from exiting.
+
+    While work waits, one free thread is always awake. It gets to run when the others block, and then rouses the next.
+    So no work waits for a blocked thread, and quick steps need a few threads however many of them there are.
+    """
 
     def __init__(self, on_error: Callable[[BaseException], None], *, most: float = float("inf")) -> None:
-        self._most = most
-        self._growing = threading.Lock()
-        self._queue: SimpleQueue[tuple[Callable[[Any], None], Any] | None] = SimpleQueue()
-        self._spare: list[None] = []  # one item for each thread that has nothing to do
+        self._on_error, self._most = on_error, most
+        self._lock = threading.Lock()
+        self._work: deque[tuple[Callable[[Any], None], Any]] = deque()
+        self._awake = 0  # threads that are free, and about to look for work
+        self._asleep: list[threading.Lock] = []  # each thread waits for its own
         self._threads: list[threading.Thread] = []
-        self._on_error = on_error
+        self._closed = False
 
     def submit(self, function: Callable[[T], None], argument: T) -> None:
-        try:
-            self._spare.pop()
-        except IndexError:
-            with self._growing:
-                if len(self._threads) < self._most:
-                    thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
-                    thread.start()
-                    self._threads.append(thread)
-        self._queue.put((function, argument))
+        with self._lock:
+            self._work.append((function, argument))
+            if not self._awake:
+                self._rouse()
 
     def close(self, seconds: float) -> None:
         """What has been submitted gets this long to end."""
-        for _ in self._threads:
-            self._queue.put(None)
+        with self._lock:
+            self._closed = True
+            while self._asleep:
+                self._rouse()
         join(self._threads, seconds)
 
+    def _rouse(self) -> None:
+        if self._asleep:
+            self._asleep.pop().release()
+        elif len(self._threads) < self._most:
+            thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        else:
+            return
+        self._awake += 1
+
     def _serve(self) -> None:
-        while work := self._queue.get():
+        alarm, roused = threading.Lock(), True
+        alarm.acquire()
+        while True:
             try:
-                contextvars.Context().run(work[0], work[1])  # What one job binds must not show in the next.
+                with self._lock:
+                    self._awake -= roused
+                    roused = False
+                    if work := self._work.popleft() if self._work else None:
+                        if self._work and not self._awake:
+                            self._rouse()
+                    elif self._closed:
+                        return
+                    else:
+                        self._asleep.append(alarm)
+                if work:
+                    contextvars.Context().run(*work)  # What one job binds must not show in the next.
+                    del work
+                else:
+                    roused = alarm.acquire()
             except BaseException as error:
                 self._on_error(error)
-            del work
-            if len(self._spare) < self._most:
-                self._spare.append(None)
 
 
 class _Threads(ThreadPoolExecutor):

@@ -88,7 +88,8 @@ def test_the_demo_runs_after_an_interrupted_one_and_its_commands_work(folder, em
 
 
 def test_the_demo_uses_a_database_that_is_named_to_it_and_hides_its_password(folder, url, spawn):
-    demo = spawn("demo", "--database-url", url, "--schema", "my demo", cwd=folder)
+    as_in_sqlalchemy = url.replace("://", "+psycopg://")
+    demo = spawn("demo", "--database-url", as_in_sqlalchemy, "--schema", "my demo", cwd=folder)
     assert demo.wait(200) == 0, demo.output
     assert_nothing_left(demo)
     assert list(folder.iterdir()) == []

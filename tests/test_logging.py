@@ -11,6 +11,8 @@ import pytest
 from support.databases import query
 from support.serving import logged, write_app
 from support.waiting import until
+from support.working import drain
+from worker import Fail, InvalidInput, Worker, Workflow
 
 NOISY = r"""
 import contextlib, logging
@@ -89,6 +91,31 @@ def test_error_texts_can_be_kept_to_the_database(spawn, client, url, tmp_path, o
     assert "in-error" not in str(lines)
     [caught] = [line for line in lines if line["event"] == "caught"]
     assert re.search(r"errands.py.*in check.*ValueError$", caught["exception"], re.DOTALL)
+
+
+@pytest.mark.parametrize(("setting", "given", "shown"), [("", None, True), (" Off", None, False), ("0", True, True)])
+def test_a_worker_in_your_own_program_obeys_the_setting(client, url, monkeypatch, caplog, setting, given, shown):
+    flow = Workflow("noisy")
+
+    @flow.step
+    def check(state):
+        raise Fail("in-error")
+
+    monkeypatch.setenv("WORKER_LOG_ERROR_TEXT", setting)
+    client.enqueue(flow, {})
+    drain(url, flow, log_error_text=given)
+    assert "attempt_failed" in caplog.text
+    assert ("in-error" in caplog.text) == shown
+
+
+def test_a_setting_that_is_neither_yes_nor_no_is_refused(cli, monkeypatch):
+    monkeypatch.setenv("WORKER_LOG_ERROR_TEXT", "never")
+    flow = Workflow("quiet")
+    flow.step(name="only")(lambda state: None)
+    with pytest.raises(InvalidInput, match="WORKER_LOG_ERROR_TEXT must be 1 or 0"):
+        Worker(flow)
+    result = cli("run", "--app", "flows")
+    assert (result.exit_code, "must be 1 or 0" in result.stderr) == (1, True)
 
 
 def test_a_resource_that_cannot_open_keeps_its_text_back(spawn, tmp_path):

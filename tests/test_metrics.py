@@ -5,9 +5,10 @@ from support.databases import query
 from support.roles import logins
 from support.serving import fetcher, logged, write_app
 from support.waiting import until
-from worker import Fail, Retry, Worker, Workflow
+from worker import Fail, Retry, Workflow
 from worker.runtime.metrics import Metrics
 from worker.runtime.tally import Tally
+from worker.runtime.worker import ProcessWorker
 from worker.store.database import Address, Link
 from worker.store.statements import statement
 
@@ -41,8 +42,8 @@ def test_failures_doubts_and_durations_are_counted_with_no_patient_data(client, 
 
     for case in ("fail", "retry", "doubt"):
         client.enqueue(flow, {"case": case, "patient": "patient-001"}, key=f"patient-001-{case}")
-    tally, worker = Tally(), Worker(flow, database_url=url)
-    worker._observers.append(tally.observe)
+    tally, worker = Tally(), ProcessWorker(flow, database_url=url)
+    worker.count_into(tally)
     worker.run(until_idle=True)
     with logins(url) as roles:
         text = scrape(roles.worker, tally)

@@ -108,16 +108,16 @@ def test_results_in_hand_outlast_an_outage_and_a_read_only_return(own_server, st
             stage.open()
             parts = worker._shift.parts
             until(lambda: not parts.lease.covers(parts.lease.name))
-            until(lambda: "unavailable" in (health_of(worker).unready or ""))
+            until(lambda: "unavailable" in (health_of(parts).unready or ""))
             until(lambda: (since.now(since.tzinfo) - since).total_seconds() > outage, timeout=100)
             own_server.start()
             until(lambda: "read-only" in parts.services.troubles.get("lease", ""))
-            assert health_of(worker).unready
+            assert health_of(parts).unready
             own_server.read_only(False)
             reaches(client, job, "succeeded")
             reaches(client, once, "succeeded")
             reaches(client, client.enqueue(timer, {}, delay=0.1), "succeeded")
-            until(lambda: health_of(worker) == Health() and not parts.services.troubles and query(url, LISTENERS))
+            until(lambda: health_of(parts) == Health() and not parts.services.troubles and query(url, LISTENERS))
         assert (kinds(client, job), kinds(client, once)) == (CLEAN, ["enqueued", "succeeded"])
         assert stage.steps(job) == ["first", "middle", "last"]
 

@@ -11,8 +11,11 @@ from typing import Any
 
 import click
 
+from worker.client import Client
+from worker.client.base import graph_of
 from worker.errors import InvalidWorkflow, NotFound, WorkerError
-from worker.workflow.declare import Workflow
+from worker.workflow.declare import Workflow, definition_of
+from worker.workflow.graph import Graph
 from worker.workflow.values import describe
 from worker.workflow.wording import hint
 
@@ -47,6 +50,14 @@ def load_quietly(app: str | None, only: tuple[str, ...] = ()) -> dict[str, Workf
     """For commands whose output is data, which a print in the application must not get into."""
     with redirect_stdout(sys.stderr):
         return load(app, only)
+
+
+def find_graph(client: Client, workflow: str, app: str | None) -> Graph:
+    """From the code if an app is named, else as a worker published it."""
+    if app:
+        return definition_of(load_quietly(app, (workflow,))[workflow]).graph
+    with client._session() as session:
+        return graph_of(session, workflow)
 
 
 def _import(target: str) -> ModuleType:

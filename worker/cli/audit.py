@@ -9,7 +9,8 @@ from typing import Any, TextIO
 import click
 
 from worker.cli.options import SINCE, json_option, signature_options, with_client
-from worker.cli.output import plain, print_json, ticker, when
+from worker.cli.output import plain, print_json, when
+from worker.cli.progress import ticker
 from worker.client import Client
 from worker.client.auditing import AuditFinding
 from worker.client.exporting import Format, format_of, new_file

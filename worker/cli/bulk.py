@@ -1,38 +1,27 @@
 """Choosing jobs by a filter, and acting on all of them."""
 
-import dataclasses
-import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import click
 
-from worker.cli.options import SINCE, Stacked
-from worker.cli.output import note, print_json, progress, say
+from worker.cli.options import SINCE, bundled
+from worker.cli.output import note, print_json, say
+from worker.cli.progress import progress
 from worker.client import Client, selection
 from worker.client.overview import STATUSES
 from worker.client.selection import Filter
 from worker.workflow.wording import counted, first_few
 
-_OPTIONS = Stacked(
+filter_options = bundled(
+    "wanted",
+    Filter,
     click.option("--workflow", metavar="NAME", help="Only jobs of this workflow."),
     click.option("--status", type=click.Choice(STATUSES), metavar="STATUS", help=f"One of {', '.join(STATUSES)}."),
     click.option("--step", metavar="NAME", help="Only jobs that are at this step, or ended there."),
     click.option("--since", type=SINCE, help="Only jobs that changed since, as in 2h or 2026-03-01T09:00Z."),
 )
-
-
-def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the options to a command, which receives them as one keyword argument, `wanted`."""
-
-    @functools.wraps(command)
-    def with_filter(*args: Any, **kwargs: Any) -> Any:
-        wanted = Filter(**{field.name: kwargs.pop(field.name) for field in dataclasses.fields(Filter)})
-        return command(*args, wanted=wanted, **kwargs)
-
-    return _OPTIONS(with_filter)
 
 
 def require_job_or_filter(job: str | None, wanted: Filter) -> None:

@@ -8,7 +8,8 @@ import click
 
 from worker.cli import app as apps
 from worker.cli.options import app_option, json_option, with_client
-from worker.cli.output import heading, print_json, progress, say
+from worker.cli.output import heading, print_json, say
+from worker.cli.progress import progress
 from worker.client import Client, overview, selection
 from worker.client.checking import Finding, findings
 from worker.client.selection import Filter

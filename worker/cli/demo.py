@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
-from psycopg.conninfo import conninfo_to_dict
 
+from worker.cli.options import holds_password
 from worker.cli.output import coloured, plain
 from worker.client.models import Event
 from worker.demo.stage import stage
@@ -72,7 +72,7 @@ def _suggest(ending: Ending, database_url: str | None, schema: str) -> None:
     psql = f"{program} db psql"
     if database_url:
         url = shlex.quote(database_url)
-        if any("password" in name for name in conninfo_to_dict(database_url)):
+        if holds_password(database_url):
             click.echo("\n  # Your URL holds a password, so it is not shown. First set DEMO_URL to it.")
             url = '"${DEMO_URL:?}"'
         where, psql = f" --database-url {url}", f"psql {url}"

@@ -10,11 +10,12 @@ import click
 
 from worker.cli import app as apps
 from worker.cli.file_options import file_options
-from worker.cli.options import DURATION, TIME, app_option, json_option, suggest, with_client
-from worker.cli.output import note, print_json, progress, say
+from worker.cli.options import DURATION, TIME, actor_option, app_option, json_option, suggest, with_client
+from worker.cli.output import note, print_json, say
+from worker.cli.progress import progress
 from worker.cli.values import json_text
 from worker.client import Client
-from worker.client.base import WorkflowRef, graph_of, name_of, workflow_names
+from worker.client.base import WorkflowRef, graph_of, workflow_names
 from worker.client.enqueueing import Intake, OnConflict
 from worker.client.models import Job
 from worker.errors import InvalidInput, KeyConflict, WorkerError
@@ -40,7 +41,7 @@ from worker.workflow.wording import counted, hint
 @click.option("--priority", type=int, default=0, metavar="N", help="Higher runs first. Default: 0.")
 @click.option("--wait", is_flag=True, help="Return when the job has ended; exit 1 unless it succeeded.")
 @click.option("--timeout", type=DURATION, help="With --wait: stop waiting after this long. The job goes on.")
-@click.option("--actor", metavar="NAME", help="Who does this, for the log. Default: your login name.")
+@actor_option
 @click.option("--file", type=click.File("rb"), metavar="PATH", help="CSV, JSON or JSON Lines; - for standard input.")
 @click.option("--key-field", metavar="FIELD", help="With --file: the field that gives each job its key.")
 @file_options
@@ -95,7 +96,7 @@ def _schema(client: Client, flow: WorkflowRef) -> shapes.Schema:
     with client._session() as session:
         if workflow_names(session):
             return graph_of(session, flow).schema
-    note(f"warning: no worker has run yet, so the name {name_of(flow)!r} and the state go unchecked; --app checks them")
+    note(f"warning: no worker has run yet, so the name {flow!r} and the state go unchecked; --app checks them")
     return {}
 
 

@@ -10,8 +10,6 @@ from worker.cli import app as apps
 from worker.cli.options import app_option, json_option, with_client
 from worker.cli.output import print_json, say, span
 from worker.client import Client
-from worker.client.base import graph_of
-from worker.workflow.declare import definition_of
 from worker.workflow.graph import Graph, Node
 from worker.workflow.steps import END
 
@@ -24,19 +22,12 @@ from worker.workflow.steps import END
 @json_option
 def graph(client: Client, workflow: str, form: str, app: str | None, as_json: bool) -> None:
     """Print the graph of WORKFLOW as a worker published it, or with --app from the code and with no database."""
-    found = find_graph(client, workflow, app)
+    found = apps.find_graph(client, workflow, app)
     if as_json:
         print_json(msgspec.to_builtins(found))
         return
     for line in _mermaid(found) if form == "mermaid" else _dot(found):
         say(line)
-
-
-def find_graph(client: Client, workflow: str, app: str | None) -> Graph:
-    if app:
-        return definition_of(apps.load_quietly(app, (workflow,))[workflow]).graph
-    with client._session() as session:
-        return graph_of(session, workflow)
 
 
 def _mermaid(graph: Graph) -> Iterator[str]:

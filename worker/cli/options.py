@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+import dataclasses
 import functools
 import re
 import shlex
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from worker.client import Client
+from worker.errors import InvalidInput
 from worker.store.connection import parameters
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,6 +57,8 @@ yes_option = click.option("--yes", is_flag=True, help="Do not ask first.")
 app_option = click.option(
     "--app", envvar="WORKER_APP", help="A module, module:name or file with the workflows. Default: WORKER_APP."
 )
+ignored_app_option = click.option("--app", hidden=True, expose_value=False)
+actor_option = click.option("--actor", metavar="NAME", help="Who does this, for the log. Default: your login name.")
 
 
 class Stacked:
@@ -67,16 +71,30 @@ class Stacked:
         return functools.reduce(lambda done, option: option(done), reversed(self._options), command)
 
 
+def bundled(keyword: str, kind: Any, *options: Callable[[Any], Any]) -> Callable[[Callable[..., Any]], Any]:
+    """An option for each field of the dataclass `kind`. The command receives one of those, as `keyword`."""
+
+    def decorate(command: Callable[..., Any]) -> Any:
+        @functools.wraps(command)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                bundle = kind(**{field.name: kwargs.pop(field.name) for field in dataclasses.fields(kind)})
+            except InvalidInput as error:
+                raise click.UsageError(str(error)) from None
+            return command(*args, **kwargs, **{keyword: bundle})
+
+        return Stacked(*options)(run)
+
+    return decorate
+
+
 address_options = Stacked(
     click.option(
         "--database-url", metavar="URL", help="Default: WORKER_DATABASE_URL, DATABASE_URL, the local database."
     ),
     click.option("--schema", metavar="NAME", help="Default: WORKER_SCHEMA, or worker."),
 )
-signature_options = Stacked(
-    click.option("--actor", metavar="NAME", help="Who does this, for the log. Default: your login name."),
-    click.option("--reason", metavar="TEXT", help="Why, for the log."),
-)
+signature_options = Stacked(actor_option, click.option("--reason", metavar="TEXT", help="Why, for the log."))
 
 
 def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,7 +106,7 @@ def with_client(command: Callable[..., Any]) -> Callable[..., Any]:
             return command(*args, client=client, **kwargs)
 
     if not any(param.name == "app" for param in getattr(command, "__click_params__", ())):
-        run = click.option("--app", hidden=True, expose_value=False)(run)
+        run = ignored_app_option(run)
     return address_options(run)
 
 
@@ -98,5 +116,9 @@ def suggest(*words: object) -> str:
     if schema := given.get("schema"):
         words += ("--schema", schema)
     if url := given.get("database_url"):
-        words += ("--database-url", "URL" if any("password" in name for name in parameters(url)) else url)
+        words += ("--database-url", "URL" if holds_password(url) else url)
     return shlex.join(["worker", *map(str, words)])
+
+
+def holds_password(url: str) -> bool:
+    return any("password" in name for name in parameters(url))

@@ -3,18 +3,11 @@
 import dataclasses
 import json
 import re
-import sys
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-
-T = TypeVar("T")
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
@@ -84,23 +77,6 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=_encode))
 
 
-def progress(items: Iterable[T], noun: str, *, total: int | None = None) -> Iterator[T]:
-    """Report on standard error how far a long loop is: in place on a terminal, else a line every few seconds."""
-    terminal = sys.stderr.isatty()
-    interval = 0.2 if terminal else 2
-    due, shown = time.monotonic() + interval, False
-    try:
-        for done, item in enumerate(items, 1):
-            yield item
-            if time.monotonic() > due:
-                due, shown = time.monotonic() + interval, True
-                line = f"{done:,}{f' of {total:,}' if total else ''} {noun}"
-                click.echo(f"\r{line}" if terminal else line, nl=not terminal, err=True)
-    finally:
-        if terminal and shown:
-            click.echo("\r\x1b[K", nl=False, err=True)
-
-
 def confirm(question: str, yes: bool) -> None:
     """Go on only after a yes, typed or given as --yes."""
     try:
@@ -116,15 +92,3 @@ def _encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.isoformat() if isinstance(value, datetime) else str(value)
-
-
-@contextmanager
-def ticker(noun: str, *, total: int | None = None) -> Iterator[Callable[[int], object]]:
-    """`progress` for work that reports a batch at a time."""
-    working = True
-    shown = progress(iter(lambda: working, False), noun, total=total)
-    try:
-        yield lambda number: deque(islice(shown, number), maxlen=0)
-    finally:
-        working = False
-        next(shown, None)

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from worker.cli.options import SINCE, json_option, signature_options, with_client, yes_option
-from worker.cli.output import confirm, plain, print_json, ticker, when
+from worker.cli.output import confirm, plain, print_json, when
+from worker.cli.progress import ticker
 from worker.client import Client
 from worker.client.retention import Erasure, listed, refuse_if_blocked
 from worker.workflow.wording import counted

@@ -7,13 +7,15 @@ from typing import Any
 import click
 import structlog
 
+from worker.cli.endpoints import probes, serving
 from worker.cli.logs import configure_logging
 from worker.cli.options import DURATION, address_options, app_option
 from worker.cli.process import Process, Settings
 from worker.cli.sources import Sources
 from worker.cli.supervisor import Supervisor
-from worker.runtime.health import Health, probes, serving
+from worker.runtime.health import Health
 from worker.runtime.tally import Tally
+from worker.runtime.worker import logs_error_text
 from worker.store.database import Address
 
 
@@ -50,12 +52,12 @@ from worker.store.database import Address
 )
 @click.option(
     "--log-error-text/--no-log-error-text",
-    default=True,
-    envvar="WORKER_LOG_ERROR_TEXT",
+    default=None,
     help="Log exception texts, which may quote patient data. Default: WORKER_LOG_ERROR_TEXT, or yes.",
 )
 def run(processes: int | None, reload: bool, health_port: int | None, health_host: str | None, **given: Any) -> None:
     """Run the workflows of an app. SIGTERM or Ctrl-C lets running steps end; a second one does not."""
+    given["log_error_text"] = logs_error_text(given["log_error_text"])
     settings, tally = Settings(**given), Tally()
     if not settings.app:
         raise click.UsageError("name the application with --app, or set WORKER_APP")

@@ -35,7 +35,7 @@ class _Child:
         with theirs:
             # Cached bytecode is dated to the second, so after two quick edits it can pass for the newer source.
             flags = ["-P", "-B"] if reloads else ["-P"]
-            command = [sys.executable, *flags, "-m", "worker.cli.process", str(theirs.fileno())]
+            command = [sys.executable, *flags, "-m", "worker.cli.child", str(theirs.fileno())]
             self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
         self.tell(asdict(settings))  # Not as arguments, where every user of the machine could read the password.
         self.channel.setblocking(False)

@@ -1,6 +1,7 @@
 """`worker ui`."""
 
 import logging
+import os
 import secrets
 import signal
 import socket
@@ -9,15 +10,13 @@ from typing import Any
 
 import click
 
-from worker.cli.options import DURATION, address_options
+from worker.cli.options import DURATION, address_options, ignored_app_option
 from worker.errors import WorkerError
-
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 @click.command()
 @address_options
-@click.option("--app", hidden=True, expose_value=False)
+@ignored_app_option
 @click.option("--port", type=click.IntRange(0, 65535), default=8710, show_default=True, help="0 takes a free one.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs --trusted-proxy.")
 @click.option("--prefix", default="", metavar="PATH", help="Serve under this path, such as /console.")
@@ -43,24 +42,24 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
     show_default=True,
     help="May also reveal and act.",
 )
-@click.option("--secret-key", envvar="WORKER_UI_SECRET_KEY", hidden=True)
 def ui(host: str, port: int, prefix: str, **settings: Any) -> None:
     """Serve the web console. It is read-only unless you pass --allow-actions."""
-    proxied = bool(settings["trusted_proxies"])
-    if host not in _LOOPBACK and not (proxied and settings["allowed_hosts"]):
-        raise WorkerError(
-            f"refusing to listen on {host}: beyond loopback, the console must be behind an SSO proxy. "
-            "Pass --trusted-proxy and --allowed-host, or reach it through an SSH tunnel"
-        )
     try:
         from waitress.server import create_server
 
         from worker.web import create_app
+        from worker.web.access import LOOPBACK
     except ModuleNotFoundError as error:
         raise WorkerError(f"the console cannot import {error.name}: pip install 'stepworker[ui]'") from None
 
+    proxied = bool(settings["trusted_proxies"])
+    if host not in LOOPBACK and not (proxied and settings["allowed_hosts"]):
+        raise WorkerError(
+            f"refusing to listen on {host}: beyond loopback, the console must be behind an SSO proxy. "
+            "Pass --trusted-proxy and --allowed-host, or reach it through an SSH tunnel"
+        )
     token = None if proxied else secrets.token_urlsafe(24)
-    app = create_app(token=token, **settings)
+    app = create_app(token=token, secret_key=os.environ.get("WORKER_UI_SECRET_KEY"), **settings)
     prefix = f"/{prefix.strip('/')}".rstrip("/")
     with app.extensions["stepworker"].client as client:
         client.pauses()  # A database that cannot be used is better reported here than on a page.

@@ -1,17 +1,8 @@
-"""Whether a worker is alive and ready, and the HTTP endpoints that say so."""
+"""Whether a worker is alive and ready."""
 
-import socket
-import socketserver
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from worker.errors import WorkerError
-from worker.runtime.worker import Worker
-
-Page = Callable[[], tuple[int, str]]
+from worker.runtime.parts import Parts
 
 
 class Health(NamedTuple):
@@ -24,21 +15,14 @@ class Health(NamedTuple):
 STARTING = Health(unready="starting")
 
 
-def has_started(worker: Worker) -> bool:
-    return bool(worker._shift and worker._shift.parts.services.started)
-
-
-def health_of(worker: Worker) -> Health:
+def health_of(parts: Parts) -> Health:
     """Asks the database nothing, so it answers at once whatever the database does."""
-    if worker._shift is None:
-        return STARTING
-    parts = worker._shift.parts
     if parts.services.failure:
         why = f"stopping after a fault of its own: {type(parts.services.failure).__name__}"
         return Health(why, why)
     if parts.hand.draining:
         return Health(unready="draining")
-    if not has_started(worker):
+    if not parts.services.started:
         return STARTING
     # Without its listener a worker polls, and loses only latency.
     if troubles := [text for service, text in parts.services.troubles.copy().items() if service != "listener"]:
@@ -46,56 +30,3 @@ def health_of(worker: Worker) -> Health:
     if not parts.lease.covers(parts.lease.name):
         return Health(unready="its lease has run out: the database has not answered")
     return Health()
-
-
-def probes(health: Callable[[], Health]) -> dict[str, Page]:
-    def answer(trouble: str | None) -> tuple[int, str]:
-        return (503, f"{trouble}\n") if trouble else (200, "ok\n")
-
-    return {"/livez": lambda: answer(health().broken), "/readyz": lambda: answer(health().unready)}
-
-
-@contextmanager
-def serving(host: str, port: int, pages: Mapping[str, Page]) -> Iterator[int]:
-    """Answer GET for these paths from a thread. Gives the port."""
-
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            page = pages.get(self.path.partition("?")[0])
-            status, text = page() if page else (404, f"the pages here are {', '.join(pages)}\n")
-            body = text.encode(errors="replace")
-            self.send_response(status)
-            # The version is that of Prometheus's text format. Other readers ignore it.
-            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def handle(self) -> None:
-            with suppress(ConnectionError):  # The prober gave up.
-                super().handle()
-
-        def log_message(self, format: str, *args: Any) -> None:
-            """A line for each probe would drown the log."""
-
-    class Server(socketserver.ThreadingTCPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        allow_reuse_address = daemon_threads = True
-
-    try:
-        server = Server((host, port), Handler)
-    except OSError as error:
-        raise WorkerError(
-            f"cannot listen on {host} port {port}: {error.strerror}; choose another --health-port or --health-host"
-        ) from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), name="stepworker-health", daemon=True).start()
-        try:
-            yield server.server_address[1]
-        finally:
-            server.shutdown()

@@ -5,14 +5,19 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from worker.errors import InvalidInput
 from worker.runtime.catalogue import Catalogue
+from worker.runtime.health import STARTING, Health, health_of
 from worker.runtime.logs import Log
 from worker.runtime.parts import Observer
 from worker.runtime.shift import Shift
+from worker.runtime.tally import Tally
 from worker.store.database import Address
 from worker.workflow.context import Hook
 from worker.workflow.declare import Workflow
 from worker.workflow.values import Duration, seconds, whole
+
+_YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
 
 
 class Worker:
@@ -21,6 +26,8 @@ class Worker:
     If the process dies, its jobs are rescued once `lease` has passed. After `stop()`, running steps get `grace` to
     end. With `log_error_text=False` (or WORKER_LOG_ERROR_TEXT=0) exception texts go to the database only.
     """
+
+    _exits_after_run = False  # whether the process then ends, and with it any stuck thread
 
     def __init__(
         self,
@@ -40,19 +47,9 @@ class Worker:
         self._lease = seconds(lease, "lease", positive=True)
         self._grace = seconds(grace, "grace")
         self._hooks = tuple(hooks)
-        if log_error_text is None:
-            log_error_text = os.environ.get("WORKER_LOG_ERROR_TEXT", "1").lower() in (
-                "1",
-                "true",
-                "t",
-                "yes",
-                "y",
-                "on",
-            )
-        self._log_error_text = log_error_text
+        self._log_error_text = logs_error_text(log_error_text)
         self._observers: list[Observer] = []
         self._stop_at: float | None = None
-        self._exits_after_run = False  # set by a caller that ends the process, and with it any stuck thread
         self._shift: Shift | None = None
 
     def run(self, *, until_idle: bool = False) -> None:
@@ -84,3 +81,34 @@ class Worker:
         """Ask `run` to return. Safe from any thread and from a signal handler."""
         at = time.monotonic() + (self._grace if grace is None else seconds(grace, "grace"))
         self._stop_at = min(at, self._stop_at or at)
+
+
+class ProcessWorker(Worker):
+    """The worker of `worker run`, which has its process to itself and reports on it. Not public."""
+
+    _exits_after_run = True
+
+    def count_into(self, tally: Tally) -> None:
+        tally.expect(self._catalogue)
+        self._observers.append(tally.observe)
+
+    def health(self) -> Health:
+        return health_of(self._shift.parts) if self._shift else STARTING
+
+    @property
+    def started(self) -> bool:
+        return bool(self._shift and self._shift.parts.services.started)
+
+    @property
+    def left_code_running(self) -> bool:
+        return bool(self._shift and self._shift.left_code_running)
+
+
+def logs_error_text(given: bool | None) -> bool:
+    """What was given, else what the environment says, else yes."""
+    if given is not None:
+        return given
+    word = os.environ.get("WORKER_LOG_ERROR_TEXT", "").strip().lower() or "1"
+    if word not in _YES + _NO:
+        raise InvalidInput(f"WORKER_LOG_ERROR_TEXT must be 1 or 0 (or true or false, yes or no), not {word!r}")
+    return word in _YES

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from typing import get_args
 
 import psycopg
 import pytest
@@ -30,6 +31,10 @@ def flow():
     flow = Workflow("prior_auth", state=Request, subject=lambda state: state.patient)
     flow.step(name="only")(lambda state: state.documents.append("scan"))
     return flow
+
+
+def test_the_public_statuses_are_the_databases(url):
+    assert query(url, "select enum_range(null::worker.job_status)::text[]") == [(list(get_args(worker.Status)),)]
 
 
 def test_every_public_name_imports_and_both_clients_have_the_same_methods():

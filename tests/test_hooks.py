@@ -28,7 +28,7 @@ class Recorder(Hook):
             self.seen.append((ctx.step, ctx.attempt, ctx.trace))
 
     def notice(self, notice):
-        self.notices.append((notice.key, notice.step, notice.status, notice.error))
+        self.notices.append((notice.key, notice.step_id, notice.status, notice.error))
 
 
 class Broken(Hook):

@@ -132,7 +132,7 @@ def test_sleeps_back_offs_and_rate_windows_are_skipped_unless_asked_not_to(stepw
 
     jobs = [stepworker.enqueue(flow, Case()) for _ in range(3)]
     stepworker.run(skip=False)
-    assert {(job.status, job.step, job.error) for job in jobs} == {("scheduled", "flaky", "ConnectionError")}
+    assert {(job.status, job.step_id, job.error) for job in jobs} == {("scheduled", "flaky", "ConnectionError")}
     stepworker.run()
     assert [(job.status, job.state, job.path) for job in jobs] == [("succeeded", Case(1), ["flaky", "limited"])] * 3
 
@@ -338,7 +338,7 @@ def test_a_restored_failure_resumes_with_its_key_and_attempt(stepworker, product
     real = production.enqueue(approval(real_calls, submit_raises=NotDone("closed")), Case()).run()
     real.signal("approve", True, actor="dr-1").run()
     job = stepworker.restore(approval(calls), save(real))
-    assert (job.status, job.step, job.error, job.state) == ("failed", "submit", "NotDone: closed", Case(1, "dr-1"))
+    assert (job.status, job.step_id, job.error, job.state) == ("failed", "submit", "NotDone: closed", Case(1, "dr-1"))
     stepworker.client.replay(job.id)
     assert job.run().events[-1].attempt == 4
     assert calls == real_calls[:1]

@@ -132,7 +132,7 @@ def test_pull_the_kill_switch(client, url, page):
     page.get_by_label("Scope").select_option(label="prior_auth / check")
     click(page, "Pause now", "button")
     expect(page.get_by_text("Paused.")).to_be_visible()
-    assert [(pause.workflow, pause.step, pause.actor) for pause in client.pauses()] == [
+    assert [(pause.workflow, pause.step_id, pause.actor) for pause in client.pauses()] == [
         ("prior_auth", "check", "ops-1")
     ]
     for path in ("/workflows", "/workers", "/log", f"/jobs/{world.failed}", "/jobs/999", "/"):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from worker.store.migrate import schema_sql
     from worker.workflow.context import Context, Hook, Notice, ToolCall
     from worker.workflow.declare import Workflow
+    from worker.workflow.statuses import Status
     from worker.workflow.steps import END, Child, ChildResult, Fail, Goto, Limit, NotDone, Retry
 
 # Imported on first use, so that `worker --help` does not wait for the database driver.
@@ -47,6 +48,7 @@ _HOMES = {
     "worker.store.migrate": ("schema_sql",),
     "worker.workflow.context": ("Context", "Hook", "Notice", "ToolCall"),
     "worker.workflow.declare": ("Workflow",),
+    "worker.workflow.statuses": ("Status",),
     "worker.workflow.steps": ("END", "Child", "ChildResult", "Fail", "Goto", "Limit", "NotDone", "Retry"),
 }
 
@@ -55,7 +57,8 @@ __all__ = [
     "DatabaseUnavailable", "Erasure", "Event", "Fail", "Goto", "Hook", "Interrupted", "InvalidInput",
     "InvalidWorkflow", "Job", "KeyConflict", "Limit", "LimitStatus", "NotDone", "NotFound", "Notice", "Pause",
     "Pruning", "Refused", "Repeat", "ReplayPlan", "ReplayRefused", "Retry", "RunningAttempt", "SchemaError",
-    "SignalRefused", "ToolCall", "Verification", "WaitTimeout", "Worker", "WorkerError", "Workflow", "schema_sql",
+    "SignalRefused", "Status", "ToolCall", "Verification", "WaitTimeout", "Worker", "WorkerError", "Workflow",
+    "schema_sql",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

@@ -10,8 +10,8 @@ from worker.cli.options import SINCE, bundled
 from worker.cli.output import note, print_json, say
 from worker.cli.progress import progress
 from worker.client import Client, selection
-from worker.client.overview import STATUSES
 from worker.client.selection import Filter
+from worker.workflow.statuses import STATUSES
 from worker.workflow.wording import counted, first_few
 
 filter_options = bundled(

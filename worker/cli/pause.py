@@ -73,7 +73,8 @@ def resume(
 
 def print_pauses(pauses: Sequence[Pause]) -> None:
     rows = [
-        (_scope(p.workflow, p.step), when(p.since), p.actor, p.reason, _lifting(p.workflow, p.step)) for p in pauses
+        (_scope(p.workflow, p.step_id), when(p.since), p.actor, p.reason, _lifting(p.workflow, p.step_id))
+        for p in pauses
     ]
     table(("SCOPE", "SINCE", "BY", "REASON", "TO LIFT IT"), rows)
 

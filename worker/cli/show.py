@@ -93,7 +93,7 @@ def _summary(job: Job, reason: Reason | None, children: list[Relative], forks: l
 
 
 def _in_doubt(job: Job, doubt: DoubtRecord, node: Node | None, full: bool) -> None:
-    heading(f"In doubt: attempt {doubt.attempt} of {doubt.step} may have taken effect")
+    heading(f"In doubt: attempt {doubt.attempt} of {doubt.step_id} may have taken effect")
     late = doubt.late
     _facts(
         {
@@ -144,10 +144,11 @@ def _stopped(client: Client, job: Job, events: list[Event]) -> None:
 
 
 def _pauses(client: Client, job: Job, node: Node | None) -> Iterator[str]:
+    steps = (None, job.step_id, *(node.names if node else ()))
     for pause in client.pauses():
-        if pause.workflow in (None, job.workflow) and pause.step in (None, job.step_id, *(node.names if node else ())):
+        if pause.workflow in (None, job.workflow) and pause.step_id in steps:
             yield f"By {pause.actor} since {when(pause.since)}" + (f": {pause.reason}" if pause.reason else "")
-            yield suggest("resume", *filter(None, (pause.workflow, pause.step)))
+            yield suggest("resume", *filter(None, (pause.workflow, pause.step_id)))
 
 
 def _blank_payload(schema: shapes.Schema) -> list[str]:

@@ -13,9 +13,9 @@ from worker.cli.output import heading, note, print_json, say, span, table, when
 from worker.cli.pause import print_pauses
 from worker.client import Client, overview
 from worker.client.models import Pause
-from worker.client.overview import STATUSES, Attention, Lane, WorkerStatus
+from worker.client.overview import Attention, Lane, WorkerStatus
 from worker.errors import DatabaseUnavailable
-from worker.rules.records import Status
+from worker.workflow.statuses import STATUSES, Status
 from worker.workflow.wording import counted
 
 
@@ -105,7 +105,7 @@ def _needs(attention: Attention) -> Iterator[str]:
     for name, count in attention.failed.items():
         yield f"{counted(count, 'job')} of {name} failed: {suggest('jobs', '--workflow', name, '--status', 'failed')}"
     for lane in attention.unserved:
-        place = f" at {lane.step} (version {lane.version})" if lane.step else ""
+        place = f" at {lane.step_id} (version {lane.version})" if lane.step_id else ""
         yield f"No worker serves {counted(lane.jobs, 'queued job')} of {lane.workflow}{place}."
     for schedule in attention.broken_schedules:
         yield f"Schedule {schedule.name} of {schedule.workflow} fails: {schedule.error}"

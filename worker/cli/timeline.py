@@ -8,11 +8,11 @@ import click
 from worker.cli.output import clip, coloured, compact, plain, span
 from worker.client.models import Event
 from worker.workflow.diff import Change, changes
+from worker.workflow.statuses import ATTEMPT_KINDS
 from worker.workflow.steps import END
 from worker.workflow.wording import counted
 
-_ATTEMPTS = ("succeeded", "failed", "lost", "interrupted")
-_TIMED = (*_ATTEMPTS, "reconciled", "reconcile_failed", "late", "tool_returned", "tool_failed")
+_TIMED = (*ATTEMPT_KINDS, "reconciled", "reconcile_failed", "late", "tool_returned", "tool_failed")
 _BY_PEOPLE = (
     "enqueued",
     "signalled",
@@ -92,6 +92,6 @@ def _particulars(event: Event, full: bool) -> Iterator[str]:
     yield from change_lines(changes_of(event), full)
     if full:
         yield f"role {event.role}" + (f", code version {event.code_version}" if event.code_version else "")
-        if event.kind in _ATTEMPTS:
+        if event.kind in ATTEMPT_KINDS:
             yield f"idempotency key {event.idempotency_key}"
         yield from (event.detail.get("traceback") or "").splitlines()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from worker.rules.records import Status
+from worker.workflow.statuses import Status
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class RunningAttempt:
 @dataclass(slots=True)
 class Pause:
     workflow: str | None
-    step: str | None
+    step_id: str | None
     since: datetime
     actor: str
     reason: str | None

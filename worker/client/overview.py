@@ -3,15 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, get_args
+from typing import Any
 
 from worker.client.base import workflow_names
 from worker.rules import resolution
-from worker.rules.records import Row, Status
+from worker.rules.records import Row
 from worker.store import jobs
 from worker.store.session import Session
-
-STATUSES: tuple[Status, ...] = get_args(Status)
+from worker.workflow.statuses import STATUSES, Status
 
 _RECENT = timedelta(days=1)
 _MOST_RECENT = 20_000
@@ -23,7 +22,7 @@ class Lane:
 
     workflow: str
     version: int
-    step: str | None
+    step_id: str | None
     jobs: int
     oldest: datetime
     served: bool
@@ -104,7 +103,7 @@ class LateResult:
 class DoubtRecord:
     """All that is known of an attempt that may have taken effect."""
 
-    step: str
+    step_id: str
     attempt: int
     worker: str | None
     started_at: datetime | None

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any, get_args
+from typing import Any
 
 from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, no_job
 from worker.client.models import Event, Job
 from worker.errors import InvalidInput, WaitTimeout
-from worker.rules.records import FINISHED, Status
+from worker.rules.records import FINISHED
 from worker.store.session import Session
+from worker.workflow.statuses import STATUSES, Status
 from worker.workflow.values import Duration, moment, seconds, text, whole
 from worker.workflow.wording import hint
 
@@ -89,8 +90,8 @@ def filters(
     unfinished: bool = False,
 ) -> dict[str, Any]:
     """The parameters of {jobs_filter}, for use in the current transaction."""
-    if status is not None and status not in get_args(Status):
-        raise InvalidInput(f"there is no status {status!r}; {hint(status, get_args(Status))}")
+    if status is not None and status not in STATUSES:
+        raise InvalidInput(f"there is no status {status!r}; {hint(status, STATUSES)}")
     if since is not None and not isinstance(since, datetime):
         since = session.value("clock_now") - timedelta(seconds=seconds(since, "since"))
     session.all("plans_custom")

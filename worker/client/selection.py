@@ -9,8 +9,9 @@ from worker.client.base import Base, no_workflow, signature, workflow_names
 from worker.client.reading import filters
 from worker.client.steering import cancel_all
 from worker.errors import NotFound
-from worker.rules.records import FINISHED, Row, Status
+from worker.rules.records import FINISHED, Row
 from worker.store import jobs
+from worker.workflow.statuses import Status
 from worker.workflow.wording import hint
 
 _CHUNK = 200

@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from worker.workflow.graph import Once
+from worker.workflow.statuses import Status
 
-Status = Literal["queued", "scheduled", "running", "waiting", "in_doubt", "succeeded", "failed", "cancelled"]
 Ending = Literal["returned", "raised", "not_done", "fail", "unstorable", "interrupted", "lost"]
 
 FINISHED = ("succeeded", "failed", "cancelled")

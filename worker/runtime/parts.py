@@ -104,7 +104,7 @@ class Parts:
 
     def _notice(self, job: Row) -> None:
         notice = Notice(
-            job_id=job.id, workflow=job.workflow, key=job.key, step=job.step_id, status=job.status, error=job.error
+            job_id=job.id, workflow=job.workflow, key=job.key, step_id=job.step_id, status=job.status, error=job.error
         )
         for hook in self.hooks_of(job.workflow):
             try:

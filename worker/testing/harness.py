@@ -14,13 +14,13 @@ from worker.client.base import JobRef
 from worker.client.models import Event
 from worker.errors import InvalidInput, KeyConflict, Refused
 from worker.rules import history
-from worker.rules.records import Status
 from worker.runtime.catalogue import Catalogue
 from worker.store import jobs
 from worker.testing import restoring
 from worker.testing.running import Crashes, When, run_to_rest
 from worker.workflow.context import Resource
 from worker.workflow.declare import Workflow, definition_of
+from worker.workflow.statuses import Status
 from worker.workflow.values import Duration, seconds, text, whole
 from worker.workflow.wording import hint
 
@@ -139,7 +139,7 @@ class JobHandle(Generic[S]):
         return self._client.get(self.id).status
 
     @property
-    def step(self) -> str | None:
+    def step_id(self) -> str | None:
         """The current step, or the last one."""
         return self._client.get(self.id).step_id
 

@@ -9,6 +9,7 @@ from worker.client.reading import filters
 from worker.store.session import Session
 from worker.web import masking
 from worker.web.pages import console, number, page
+from worker.workflow.statuses import STATUSES
 from worker.workflow.values import text
 
 routes = Blueprint("jobs", __name__)
@@ -41,7 +42,7 @@ def index() -> str:
         search=search,
         chosen=chosen,
         counts=counts,
-        statuses=overview.STATUSES,
+        statuses=STATUSES,
         attention=attention,
         overdue=overdue,
         more_overdue=overdue == _MOST_OVERDUE,

@@ -7,10 +7,9 @@ from msgspec.json import encode
 
 from worker.web.masking import HIDDEN, Mask
 from worker.workflow.diff import Change, changes
+from worker.workflow.statuses import ATTEMPT_KINDS
 
 Event = dict[str, Any]  # a row of the statement console_events
-
-ATTEMPTS = ("succeeded", "failed", "lost", "interrupted")
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,19 @@ class Line:
     event: Event
     calls: list[Call] = field(default_factory=list)
 
+    @property
+    def is_attempt(self) -> bool:
+        return self.event["kind"] in ATTEMPT_KINDS
+
 
 def lines(events: list[Event]) -> list[Line]:
     """Tool calls whose attempt is still open, or is on another page, make a line of their own."""
     found: list[Line] = []
-    attempts = {_attempt(event): Line(event) for event in events if event["kind"] in ATTEMPTS}
+    attempts = {_attempt(event): Line(event) for event in events if event["kind"] in ATTEMPT_KINDS}
     calls: dict[int, Call] = {}
     for event in events:
         if not event["tool"]:
-            found.append(attempts[_attempt(event)] if event["kind"] in ATTEMPTS else Line(event))
+            found.append(attempts[_attempt(event)] if event["kind"] in ATTEMPT_KINDS else Line(event))
             continue
         attached = event["detail"].get("attached") or {}
         if call := calls.get(event["detail"].get("call")):

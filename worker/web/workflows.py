@@ -12,6 +12,7 @@ from worker.errors import InvalidInput
 from worker.store.session import Session
 from worker.web import layout
 from worker.web.pages import console, page
+from worker.workflow.statuses import STATUSES
 from worker.workflow.wording import hint
 
 routes = Blueprint("workflows", __name__)
@@ -39,7 +40,7 @@ def index() -> str:
         counts, workers = overview.counts(session), overview.workers(session)
         published = [name for name, _ in session.all("console_sensitive")]
     serving = Counter(name for worker in workers if worker.alive for name in worker.workflows)
-    return page("workflows.html", counts=counts, statuses=overview.STATUSES, serving=serving, published=published)
+    return page("workflows.html", counts=counts, statuses=STATUSES, serving=serving, published=published)
 
 
 @routes.get("/workflow")

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from worker.workflow.statuses import Status
 from worker.workflow.steps import ChildResult, Limit
 
 if TYPE_CHECKING:
@@ -85,8 +86,8 @@ class Notice:
     job_id: int
     workflow: str
     key: str | None
-    step: str | None
-    status: str
+    step_id: str | None
+    status: Status
     error: str | None
 
 

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar
 
 from worker.errors import InvalidWorkflow
+from worker.workflow.statuses import Status
 from worker.workflow.values import Duration, seconds, text, whole
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class ChildResult(Generic[S]):
     """How a child job ended, and its last state."""
 
     id: int
-    status: str
+    status: Status
     state: S
     error: str | None
 

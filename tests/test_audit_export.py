@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from support.audited import Case, plain, refer, run
-from support.databases import query
-from worker import InvalidInput, NotFound
+from support.databases import change_url, query
+from worker import Client, InvalidInput, NotFound
 
 JSON = ("input_state", "output_state", "detail")
 OUTLINE = "job_id seq kind step_id visit attempt step_number actor role code_version version next_step once outcome"
@@ -114,6 +114,23 @@ def test_filters_choose_whole_jobs(client, url, cli):
         chosen(workflow="plian")
     with pytest.raises(InvalidInput, match="exported whole"):
         chosen(operators=True, job=1)
+
+
+def test_the_command_exports_the_operators_log(client, cli):
+    client.enqueue(plain, Case("patient-001"))
+    client.pause(actor="ops-1")
+    rows = read(cli("audit", "export", "--operators", "--format", "csv").stdout, "csv")
+    assert [(row["kind"], row["actor"]) for row in rows] == [("paused", "ops-1")]
+
+
+def test_how_long_ago_goes_by_the_databases_clock(client, url):
+    client.cancel(client.enqueue(plain, Case("patient-001")))
+    a_day_ahead = "create function clock_timestamp() returns timestamptz return now() + interval '1 day'"
+    query(url, a_day_ahead)
+    with Client(change_url(url, options="-csearch_path=public,pg_catalog")) as ahead:
+        for each, recent in ((client, True), (ahead, False)):
+            assert bool(export(each, since=3600)) == bool(each.jobs(since=3600)) == recent
+            assert each.plan_prune(3600).jobs == (0 if recent else 1)
 
 
 def test_it_streams(client):

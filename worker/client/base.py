@@ -3,6 +3,7 @@
 import getpass
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 from worker.client.models import Job
@@ -14,7 +15,7 @@ from worker.store.session import Session
 from worker.workflow.context import Hook
 from worker.workflow.declare import Workflow
 from worker.workflow.graph import Graph
-from worker.workflow.values import text
+from worker.workflow.values import Duration, moment, seconds, text
 from worker.workflow.wording import hint
 
 JobRef = int | str | Job
@@ -116,6 +117,14 @@ def workflow_names(session: Session) -> list[str]:
 
 def name_of(workflow: WorkflowRef) -> str:
     return workflow.name if isinstance(workflow, Workflow) else text(workflow, "a workflow's name", longest=200)
+
+
+def past(session: Session, when: datetime | Duration, what: str) -> datetime:
+    """That time, or that long ago by the database's clock."""
+    if isinstance(when, datetime):
+        return moment(when, what)
+    now: datetime = session.value("clock_now")
+    return now.astimezone(UTC) - timedelta(seconds=seconds(when, what))
 
 
 def signature(actor: str | None, reason: str | None = None) -> tuple[str | None, str | None]:

@@ -4,16 +4,16 @@ import csv
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TextIO, TypeVar
 
 import msgspec
 
-from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, no_workflow, workflow_names
+from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, no_workflow, past, workflow_names
 from worker.errors import InvalidInput, WorkerError
 from worker.store.session import Session
-from worker.workflow.values import Duration, moment, seconds, text
+from worker.workflow.values import Duration, text
 
 Format = Literal["jsonl", "csv"]
 T = TypeVar("T")
@@ -42,18 +42,14 @@ class Exporting(Base):
         """
         if operators and any(each is not None for each in (workflow, job, subject, since)):
             raise InvalidInput("the operators' log is one chain and is exported whole: leave out the filters")
-        if isinstance(since, datetime):
-            moment(since, "since")
-        elif since is not None:
-            since = datetime.now(UTC) - timedelta(seconds=seconds(since, "since"))
         filters: dict[str, Any] = {
             "workflow": None if workflow is None else name_of(workflow),
             "subject": None if subject is None else text(subject, "a subject"),
-            "since": since,
         }
         writer = Writer(file, format)
         with self._session(patience=None) as session:
             filters["job"] = None if job is None else get(session, job_id(session, job)).id
+            filters["since"] = None if since is None else past(session, since, "since")
             for rows in _operator_events(session) if operators else _job_events(session, filters):
                 writer.write(rows)
                 if progress:

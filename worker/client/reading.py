@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
-from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, no_job
+from worker.client.base import Base, JobRef, WorkflowRef, get, job_id, name_of, no_job, past
 from worker.client.models import Event, Job
 from worker.errors import InvalidInput, WaitTimeout
 from worker.rules.records import FINISHED
 from worker.store.session import Session
 from worker.workflow.statuses import STATUSES, Status
-from worker.workflow.values import Duration, moment, seconds, text, whole
+from worker.workflow.values import Duration, seconds, text, whole
 from worker.workflow.wording import hint
 
 
@@ -92,14 +92,12 @@ def filters(
     """The parameters of {jobs_filter}, for use in the current transaction."""
     if status is not None and status not in STATUSES:
         raise InvalidInput(f"there is no status {status!r}; {hint(status, STATUSES)}")
-    if since is not None and not isinstance(since, datetime):
-        since = session.value("clock_now") - timedelta(seconds=seconds(since, "since"))
     session.all("plans_custom")
     return {
         "workflow": None if workflow is None else name_of(workflow),
         "status": status,
         "step": None if step is None else text(step, "a step's name"),
-        "since": None if since is None else moment(since, "since"),
+        "since": None if since is None else past(session, since, "since"),
         "subject": None if subject is None else text(subject, "a subject"),
         "parent": parent,
         "unfinished": unfinished,

@@ -8,11 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from worker.client.base import Base, JobRef, get, job_id, signature
+from worker.client.base import Base, JobRef, get, job_id, past, signature
 from worker.client.exporting import Writer, batches, format_of, new_file
 from worker.errors import DatabaseError, InvalidInput, Refused
 from worker.store.session import Session
-from worker.workflow.values import Duration, moment, seconds, text
+from worker.workflow.values import Duration, text
 
 _EXPORT_SECONDS = 300  # how long a batch may stay locked while its export is written
 
@@ -68,7 +68,7 @@ class Retention(Base):
     def plan_prune(self, older_than: Duration | datetime) -> Pruning:
         """What `prune` would remove. It only reads."""
         with self._session(patience=None) as session:
-            result = Pruning(_cutoff(session, older_than))
+            result = Pruning(past(session, older_than, "older_than"))
             for _, jobs, events in _trees(session, result.before):
                 result.jobs += len(jobs)
                 result.events += events
@@ -91,7 +91,7 @@ class Retention(Base):
         """
         actor, reason = signature(actor, reason)
         with self._session(patience=None) as session, ExitStack() as stack:
-            result = Pruning(before := _cutoff(session, older_than))
+            result = Pruning(before := past(session, older_than, "older_than"))
             file = None if export is None else stack.enter_context(new_file(Path(export)))
             writer = file and Writer(file, format_of(file.name))
             for batch in batches((root, events) for root, _, events in _trees(session, before)):
@@ -135,13 +135,6 @@ def _target(session: Session, subject: str | None, job: JobRef | None) -> dict[s
     if job is None:
         return {"subject": text(subject, "a subject"), "job": None}
     return {"subject": None, "job": get(session, job_id(session, job)).id}
-
-
-def _cutoff(session: Session, older_than: Duration | datetime) -> datetime:
-    if isinstance(older_than, datetime):
-        return moment(older_than, "older_than")
-    before: datetime = session.value("prune_cutoff", seconds=seconds(older_than, "older_than"))
-    return before
 
 
 def _trees(session: Session, before: datetime) -> Iterator[tuple[int, list[int], int]]:

@@ -9,6 +9,7 @@ from support.servers import Pair, Server
 from support.waiting import until
 from support.working import drain, working
 from worker import Client, Workflow, schema_sql
+from worker.client.diagnosis.installation import worker_rights
 
 
 @pytest.fixture
@@ -93,6 +94,16 @@ def test_privileges(doctor, url):
         says(doctor("privileges", roles.worker), "problem", "may change or delete")
         query(url, f"revoke usage on schema worker from {roles.prefix}auditor")
         says(doctor("schema", roles.auditor), "problem", "permission denied", "worker sql roles")
+
+
+def test_it_looks_for_exactly_the_rights_that_the_worker_role_gets(url):
+    granted = """select lower(privilege_type), name from (
+        select grantee, privilege_type, table_name::text as name from information_schema.table_privileges
+        union select grantee, privilege_type, table_name from information_schema.column_privileges
+        union select grantee, privilege_type, routine_name from information_schema.routine_privileges
+    ) g where grantee = %s"""
+    with logins(url) as roles:
+        assert set(query(url, granted, [f"{roles.prefix}worker"])) == worker_rights()
 
 
 def test_a_disabled_guard_and_its_remedy(doctor, url):

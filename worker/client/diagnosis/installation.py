@@ -1,20 +1,23 @@
 """Checks of Stepworker's schema, of the role in use, and of jobs that cannot go on by themselves."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
 from worker.client.diagnosis.finding import Examination, Finding
-from worker.store.statements import quoted
+from worker.store.statements import quoted, statement
 from worker.workflow.wording import counted, first_few
 
-_WORKER_NEEDS = {
-    "select": "migrations jobs job_events workflows current_workflows workers pauses paused_steps limits "
-    "limits_in_force permits schedules",
-    "insert": "job_events job_subjects workflows workers limits permits schedules",
-    "update": "jobs workflows workers limits permits schedules",
-    "delete": "workers permits schedules",
-    "execute": "insert_jobs event_digest event_hash notify pauses_in_force",
-}
+
+def worker_rights() -> set[tuple[str, str]]:
+    """Each privilege, with its table or function, that `worker sql roles` grants the worker role."""
+    without_columns = re.sub(r"\([^)]*\)", "", statement("roles_grant", "worker").decode())
+    return {
+        (privilege, name)
+        for privileges, names in re.findall(r"^grant ([^;]+?) on ([^;]+)\bROLE_worker\b", without_columns, re.MULTILINE)
+        for privilege in re.findall(r"\w+", privileges)
+        for name in re.findall(r"\bworker\.(\w+)", names)
+    }
 
 
 def privileges(exam: Examination) -> Iterator[Finding]:
@@ -33,7 +36,7 @@ def privileges(exam: Examination) -> Iterator[Finding]:
             f"role {role} may change or delete rows of the log",
             f"revoke update, delete, truncate on {quoted(session.schema)}.job_events from whichever role has them",
         )
-    kinds, names = zip(*((kind, name) for kind, names in _WORKER_NEEDS.items() for name in names.split()), strict=True)
+    kinds, names = zip(*worker_rights(), strict=True)
     found = session.all("doctor_lacking", schema=session.schema, privileges=list(kinds), names=list(names))
     lacking = sorted(text for (text,) in found)
     if "insert on workers" in lacking and "update on workers" in lacking:

@@ -7,7 +7,7 @@ import pytest
 
 from support.referrals import Referral, batch, referral
 from support.working import drain, kinds, reaches, working
-from worker import Workflow
+from worker import Fail, Workflow
 from worker.cli import cancel, replay
 
 
@@ -138,6 +138,26 @@ def test_resolve_takes_the_result_and_the_branch(cli, client, url):
     assert cli("resolve", 1, "--done", "--to", "archive", "--set", "receipt=0042").exit_code == 0
     assert client.get(1).state["receipt"] == "0042"
     assert "not in doubt" in cli("resolve", 1, "--not-done").stderr
+
+
+def test_only_force_says_not_done_before_the_step_has_settled(cli, client, url):
+    flow = Workflow("claim")
+
+    @flow.step(once=True)
+    def submit(state):
+        raise TimeoutError
+
+    @flow.reconcile(submit, settle=3600)
+    def find(state):
+        raise Fail("the portal offers no search")
+
+    client.enqueue(flow, {})
+    drain(url, flow)
+    assert "use --force" in cli("resolve", 1, "--not-done").stderr
+    assert cli("resolve", 1, "--done", "--force").exit_code == 2
+    assert statuses(client) == ["in_doubt"]
+    assert cli("resolve", 1, "--not-done", "--force").exit_code == 0
+    assert (statuses(client), client.events(1)[-1].detail["forced"]) == (["queued"], True)
 
 
 def test_pause_lists_running_attempts_and_can_wait_for_them(cli, client, url):

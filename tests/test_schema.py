@@ -66,6 +66,13 @@ def test_a_missing_or_old_schema_says_what_was_found_and_what_mends_it(empty_url
         assert cli("migrate", "--check", "--database-url", empty_url).exit_code == 0
 
 
+def test_the_sql_after_a_version_brings_that_version_up_to_date(empty_url, cli):
+    query(empty_url, schema_sql(up_to=2))
+    assert cli("migrate", "--after", 2).exit_code == 2
+    query(empty_url, cli("migrate", "--sql", "--after", 2).stdout)
+    assert cli("migrate", "--check", "--database-url", empty_url).exit_code == 0
+
+
 def test_an_edited_migration_is_noticed_and_a_newer_schema_is_accepted(url):
     query(url, "insert into worker.migrations values (9999, 'future', 'x')")
     with Client(url) as client:

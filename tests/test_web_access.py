@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import sys
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import pytest
@@ -212,6 +213,32 @@ def test_the_command_prints_a_link_that_signs_in_and_stops_cleanly(spawn):
     connection.close()
     process.terminate()
     assert process.wait() == 0
+
+
+def test_the_command_takes_its_headers_roles_and_overdue_time_from_its_options(client, url, spawn):
+    world = populate(client, url)
+    options = "--user-header X-User --role-header X-Teams --viewer-role desk --viewer-role audit --operator-role duty"
+    process = spawn(
+        "ui", "--port", 0, "--trusted-proxy", "127.0.0.1", "--allow-actions", "--overdue-after", 0, *options.split()
+    )
+    address = until(lambda: re.search(r"Point your proxy at http://(\S+)/\n", process.output))[1]
+
+    def get(path, teams, user_header="X-User", role_header="X-Teams"):
+        with closing(http.client.HTTPConnection(address)) as connection:
+            connection.request("GET", path, headers={user_header: "dr-1", role_header: teams})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    assert get("/", "desk", user_header="X-Forwarded-User")[0] == 401
+    assert get("/", "desk", role_header="X-Forwarded-Groups")[0] == get("/", "viewer, operator")[0] == 403
+    assert [get(f"/jobs/{world.waiting}/cancel", teams)[0] for teams in ("desk", "duty")] == [403, 200]
+    assert re.findall(r'id="job-(\d+)"', get("/?status=overdue", "audit")[1]) == [str(world.waiting)]
+    with Visitor(url).sign_in() as by_default:
+        assert 'id="job-' not in by_default.get("/?status=overdue")
+
+
+def test_the_command_takes_its_secret_key_from_the_environment(cli):
+    assert "secret_key needs at least 20" in cli("ui", env={"WORKER_UI_SECRET_KEY": "short"}).stderr
 
 
 @pytest.mark.parametrize("more", [[], ["--trusted-proxy", PROXY], ["--allowed-host", "jobs.example"]])

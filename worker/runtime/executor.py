@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import msgspec
@@ -17,7 +17,7 @@ from worker.runtime import limits, results, transactions
 from worker.runtime.context import AttemptContext
 from worker.runtime.hand import Held
 from worker.runtime.parts import Parts
-from worker.runtime.threads import STEP_THREADS
+from worker.runtime.threads import watch_threads
 from worker.store import jobs
 from worker.workflow.functions import Function
 from worker.workflow.values import describe
@@ -119,15 +119,18 @@ class Executor:
         self._finish(held, self._call(held, None))
 
     async def _run_async(self, held: Held) -> None:
-        while self._lease_is_unsure(held):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        threads: set[Any] = set()
-        STEP_THREADS.set(threads)
-        result = await self._call_async(held, None)
-        # Until they end, a once step may still take effect, and a limited one still uses its permit.
-        while threads and result.ending != "returned" and (held.began.once or held.limited):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        self._finish(held, result)
+        try:
+            while self._lease_is_unsure(held):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            # Until its threads end, a once step may still take effect, and a limited one still uses its permit.
+            threads = watch_threads() if held.began.once or held.limited else None
+            result = await self._call_async(held, None)
+            while threads and result.ending != "returned":
+                with suppress(asyncio.CancelledError):  # One meant for the step can arrive after its end.
+                    await asyncio.sleep(0.02)
+            self._finish(held, result)
+        except Exception as error:
+            self._parts.services.fail(error)
 
     def _run_in_transaction(self, held: Held) -> None:
         parts, won, committed = self._parts, False, None

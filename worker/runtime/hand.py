@@ -39,7 +39,7 @@ class Held:
         self.move: Move | None = None
         self.late: Result | None = None
         self.settled = False  # the database has the job at a later token
-        self._open = [True]
+        self._open = bytearray(1)  # Its pop is atomic, and unlike a list it is no work for the garbage collector.
 
     @property
     def closed(self) -> bool:
@@ -48,9 +48,10 @@ class Held:
     def close(self) -> bool:
         """True for the first caller only: the code's end, a timeout, a cancel or a shutdown. That one decides."""
         try:
-            return self._open.pop()
+            self._open.pop()
         except IndexError:
             return False
+        return True
 
     def interrupt(self) -> None:
         if task := self.task:

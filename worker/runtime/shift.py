@@ -54,7 +54,7 @@ class Shift:
             services,
             Runners(services.fail),
             Runners(services.fail, most=_NOTICE_THREADS),
-            Loop(services.fail, slots=slots),
+            Loop(slots=slots),
             Pool(address, size=4, patience=own.patience),
             Pool(address, size=2 * slots, plain=True),
             hooks,

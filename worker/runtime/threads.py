@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-STEP_THREADS: contextvars.ContextVar[set[Future[Any]]] = contextvars.ContextVar("step_threads")
+_STEP_THREADS: contextvars.ContextVar[set[Future[Any]]] = contextvars.ContextVar("step_threads")
 
 
 def join(threads: Iterable[threading.Thread], seconds: float) -> None:
@@ -86,12 +86,18 @@ class Runners:
                 self._on_error(error)
 
 
+def watch_threads() -> set[Future[Any]]:
+    """From now on, this holds the current task's calls of `asyncio.to_thread` that have not ended."""
+    _STEP_THREADS.set(running := set[Future[Any]]())
+    return running
+
+
 class _Threads(ThreadPoolExecutor):
     """Notes which step each `asyncio.to_thread` call is for: cancelling its task does not stop the thread."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = super().submit(fn, *args, **kwargs)
-        if (running := STEP_THREADS.get(None)) is not None:
+        if (running := _STEP_THREADS.get(None)) is not None:
             running.add(future)
             future.add_done_callback(running.discard)
         return future
@@ -100,15 +106,14 @@ class _Threads(ThreadPoolExecutor):
 class Loop:
     """An event loop in a thread of its own, started on first use."""
 
-    def __init__(self, on_error: Callable[[BaseException], None], *, slots: int) -> None:
-        self._on_error, self._slots = on_error, slots
+    def __init__(self, *, slots: int) -> None:
+        self._slots = slots
         self._closing = False
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(target=self._serve, name="stepworker-loop", daemon=True)
         self._pending: deque[Coroutine[Any, Any, None]] = deque()
         self._woken = False
-        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -126,6 +131,7 @@ class Loop:
         return self._thread.is_alive()
 
     def submit(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """The coroutine must report its own errors, and keep its task alive while that waits for no timer."""
         self._pending.append(coroutine)
         if not self._woken:  # Waking the loop is a system call, so a batch shares one.
             self._woken = True
@@ -145,15 +151,9 @@ class Loop:
 
     def _start_pending(self) -> None:
         self._woken = False
+        start = self.loop.create_task
         while self._pending:
-            task = asyncio.create_task(self._pending.popleft())
-            self._tasks.add(task)
-            task.add_done_callback(self._done)
-
-    def _done(self, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._on_error(error)
+            start(self._pending.popleft())
 
     def _serve(self) -> None:
         # On its way out, the runner cancels the tasks that steps have left behind.

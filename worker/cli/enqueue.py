@@ -84,9 +84,7 @@ def enqueue(
         if file:
             _import(intake, read_rows(file, schema, reading), schema, key_field, as_json)
             return
-        (job,) = intake.insert(
-            [intake.item(read_state(json_text("{}" if state is None else state), schema, reading), key)]
-        )
+        job = intake.insert(intake.item(read_state(json_text("{}" if state is None else state), schema, reading), key))
     _report(client, job, wait, timeout, as_json)
 
 

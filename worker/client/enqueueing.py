@@ -1,20 +1,21 @@
 """Adding jobs."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from difflib import get_close_matches
 from itertools import count, repeat
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import psycopg
 from msgspec import Raw
 
-from worker.client.base import Base, WorkflowRef, name_of, signature, workflow_names
+from worker.client.base import Base, WorkflowRef, name_of, no_workflow, signature, workflow_names
 from worker.client.models import Job
-from worker.errors import InvalidInput, KeyConflict, NotFound, Refused
+from worker.errors import InvalidInput, KeyConflict, Refused
 from worker.store import jobs
 from worker.store.session import Session
 from worker.workflow import shapes, validation
@@ -26,6 +27,7 @@ OnConflict = Literal["error", "existing"]
 
 _CHUNK_JOBS = 1000
 _CHUNK_BYTES = 4 * 1024 * 1024
+_CHUNKS_AHEAD = 2
 _decode = msgspec.json.Decoder().decode
 
 
@@ -49,7 +51,7 @@ class Enqueueing(Base):
         With `connection`, a psycopg connection, the job is part of that connection's transaction.
         """
         with self._intake(workflow, delay, at, priority, on_conflict, connection, actor) as intake:
-            return intake.insert([intake.item(state, key)])[0]
+            return intake.insert(intake.item(state, key))
 
     def enqueue_many(
         self,
@@ -120,6 +122,13 @@ class Enqueueing(Base):
         return nullcontext(session)
 
 
+class _Stored(NamedTuple):
+    items: list[jobs.Item]
+    ids: list[int | None]  # None where the key was taken
+    now: datetime
+    firsts: dict[str | None, tuple[Any, ...]]  # by key, the first state and the job that has it
+
+
 class Intake:
     """Checks states for one workflow, by its code if that is at hand and else by its published schema."""
 
@@ -131,7 +140,9 @@ class Intake:
         self.graph = self._flow.graph if self._flow else jobs.graph(session, self._name)
         # A producer may be deployed before its worker, so an unknown name is refused only if it looks like a slip.
         if self.graph is None and (close := get_close_matches(self._name, workflow_names(session), 1, 0.85)):
-            raise NotFound(f"no worker has published a workflow named {self._name!r}; did you mean {close[0]!r}?")
+            raise no_workflow(self._name, close)
+        self._version = self.graph.version if self.graph else 0
+        self._start = self.graph.start if self.graph else None
 
     def item(self, state: Any, key: str | None, *, fits_schema: bool = False) -> jobs.Item:
         key = None if key is None else text(key, "a key")
@@ -148,41 +159,47 @@ class Intake:
     def stream(self, entries: Iterable[tuple[str, Any, str | None]], *, fits_schema: bool = False) -> Iterator[Job]:
         """Insert (place, state, key) in one transaction, a chunk at a time.
 
-        While PostgreSQL stores one chunk, the next is checked.
+        A thread keeps PostgreSQL busy with one chunk after another, while this one checks and answers.
         """
-        chunk, size = [], 0
-        storing: Future[list[Job]] | None = None
+        storing: deque[Future[_Stored]] = deque()
         with self._session.transaction(), ThreadPoolExecutor(1, "stepworker-enqueue") as background:
-            for place, state, key in entries:
-                try:
-                    chunk.append(item := self.item(state, key, fits_schema=fits_schema))
-                except InvalidInput as error:
-                    raise InvalidInput(f"{place}: {error}") from None
-                size += len(item.state)
-                if len(chunk) >= _CHUNK_JOBS or size > _CHUNK_BYTES:
-                    stored = storing.result() if storing else []
-                    storing, chunk, size = background.submit(self.insert, chunk), [], 0
-                    yield from stored
-            if storing:
-                yield from storing.result()
-            if chunk:
-                yield from self.insert(chunk)
+            for chunk in self._chunks(entries, fits_schema):
+                storing.append(background.submit(self._store, chunk))
+                if len(storing) > _CHUNKS_AHEAD:
+                    yield from self._jobs(storing.popleft().result())
+            while storing:
+                yield from self._jobs(storing.popleft().result())
 
-    def insert(self, items: list[jobs.Item]) -> list[Job]:
-        name, options = self._name, self._options
-        version, start = (self.graph.version, self.graph.start) if self.graph else (0, None)
-        ids, now = jobs.insert(self._session, name, version, start, items, **options)
-        later = (options["at"] or now + timedelta(seconds=options["delay"] or 0)) > now
+    def insert(self, item: jobs.Item) -> Job:
+        return self._jobs(self._store([item]))[0]
+
+    def _chunks(self, entries: Iterable[tuple[str, Any, str | None]], fits_schema: bool) -> Iterator[list[jobs.Item]]:
+        chunk, size = [], 0
+        for place, state, key in entries:
+            try:
+                chunk.append(item := self.item(state, key, fits_schema=fits_schema))
+            except InvalidInput as error:
+                raise InvalidInput(f"{place}: {error}") from None
+            size += len(item.state)
+            if len(chunk) >= _CHUNK_JOBS or size > _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def _store(self, items: list[jobs.Item]) -> _Stored:
+        ids, now = jobs.insert(self._session, self._name, self._version, self._start, items, **self._options)
         taken = [item.key for id, item in zip(ids, items, strict=True) if id is None]
-        firsts = (
-            {found[0]: found[1:] for found in self._session.all("jobs_by_key", workflow=name, keys=taken)}
-            if taken
-            else {}
-        )
+        firsts = self._session.all("jobs_by_key", workflow=self._name, keys=taken) if taken else []
+        return _Stored(items, ids, now, {found[0]: found[1:] for found in firsts})
+
+    def _jobs(self, stored: _Stored) -> list[Job]:
+        (items, ids, now, firsts), options = stored, self._options
+        later = (options["at"] or now + timedelta(seconds=options["delay"] or 0)) > now
         # fmt: off
         return [
-            Job(id, name, item.key, "scheduled" if later else "queued", start, 1, 0, None, item.subject, version,
-                options["priority"], now, now, None, None, None, False, 1, _decode(item.state), True)
+            Job(id, self._name, item.key, "scheduled" if later else "queued", self._start, 1, 0, None, item.subject,
+                self._version, options["priority"], now, now, None, None, None, False, 1, _decode(item.state), True)
             if id else self._existing(item, firsts.get(item.key))
             for id, item in zip(ids, items, strict=True)
         ]

@@ -6,6 +6,7 @@ from typing import Any
 import structlog
 
 from worker.rules.records import Move, Row
+from worker.workflow.statuses import ATTEMPT_KINDS
 from worker.workflow.values import describe
 
 
@@ -40,7 +41,7 @@ class Log:
             fields["seconds"] = round((after.now - before.started_at).total_seconds(), 3)
         if event.error is not None and self._error_text:
             fields["error"] = event.error
-        name = f"attempt_{event.kind}" if event.kind in ("succeeded", "failed", "lost", "interrupted") else event.kind
+        name = f"attempt_{event.kind}" if event.kind in ATTEMPT_KINDS else event.kind
         if after.status in ("failed", "in_doubt"):
             self.events.error(name, **fields)
         elif event.error is not None:
@@ -52,7 +53,10 @@ class Log:
 
     def raised(self, event: str, error: BaseException, **fields: Any) -> None:
         """For an exception of user code, whose text may quote patient data."""
-        self.events.error(event, **fields, error=describe(error) if self._error_text else type(error).__name__)
+        self.events.error(event, **fields, error=self.text_of(error))
+
+    def text_of(self, error: BaseException) -> str:
+        return describe(error) if self._error_text else type(error).__name__
 
 
 def place(job: Row) -> dict[str, Any]:

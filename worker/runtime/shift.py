@@ -21,7 +21,6 @@ from worker.runtime.writer import Writers
 from worker.store import migrate
 from worker.store.database import Address, Link, Pool
 from worker.workflow.context import Hook
-from worker.workflow.values import describe
 
 _BEAT_SECONDS = 0.025
 _IDLE_BEAT_SECONDS = 0.07
@@ -195,5 +194,4 @@ class Shift:
                     parts.resources[opener] = self._resources.enter_context(manager)
             except Exception as error:
                 name = getattr(opener, "__name__", opener)
-                why = describe(error) if parts.log._error_text else type(error).__name__
-                raise WorkerError(f"resource {name} could not be opened: {why}") from error
+                raise WorkerError(f"resource {name} could not be opened: {parts.log.text_of(error)}") from error

@@ -8,9 +8,9 @@ from typing import Any
 
 from worker.rules.records import Move, Row
 from worker.runtime.catalogue import Catalogue
+from worker.workflow.statuses import ATTEMPT_KINDS
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600, float("inf"))
-_ATTEMPTS = ("succeeded", "failed", "lost", "interrupted")
 _ENDINGS = ("succeeded", "failed", "in_doubt")
 
 # What is counted, then its labels.
@@ -27,13 +27,13 @@ class Tally:
         for name, flow in catalogue.flows.items():
             self.add((("jobs", name, status), 0) for status in _ENDINGS)
             for node in flow.graph.steps:
-                self.add((("attempts", name, node.name, kind), 0) for kind in _ATTEMPTS)
+                self.add((("attempts", name, node.name, kind), 0) for kind in ATTEMPT_KINDS)
                 self.add([(("doubts", name, node.name), 0)] if node.once else [])
 
     def observe(self, before: Row, move: Move, after: Row) -> None:
         counts, workflow, step = self._counts, before.workflow, before.step_id
         with self._lock:
-            if move.event and move.event.kind in _ATTEMPTS:
+            if move.event and move.event.kind in ATTEMPT_KINDS:
                 counts["attempts", workflow, step, move.event.kind] += 1
                 if before.started_at and move.event.kind != "lost":  # Nobody knows when a lost attempt ended.
                     seconds = max((after.now - before.started_at).total_seconds(), 0)

@@ -78,7 +78,7 @@ class Runners:
                     else:
                         self._asleep.append(alarm)
                 if work:
-                    contextvars.Context().run(*work)  # What one job binds must not show in the next.
+                    contextvars.Context().run(work[0], work[1])  # What one job binds must not show in the next.
                     del work
                 else:
                     roused = alarm.acquire()

@@ -19,8 +19,8 @@ from worker.store.session import Session
 
 # With two, Python works on one batch while PostgreSQL works on the other.
 _WRITERS = 2
-_SMALL_BATCH = 16  # Splitting fewer jobs than this costs more than it gains.
-_BATCH_JOBS = 250
+_SMALL_BATCH = 8  # Splitting fewer jobs than this costs more than it gains.
+_BATCH_JOBS = 100  # More to a statement saves no work, and makes each job wait longer.
 _BATCH_BYTES = 4 * 1024 * 1024
 # A statement that we gave up on can still commit much later.
 _ORPHAN_SECONDS = 10

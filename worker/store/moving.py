@@ -75,10 +75,11 @@ def write(session: Session, moves: Sequence[Move], worker: str | None) -> dict[i
     if not all(routine):
         return _move(session, moves, worker)
     sent, moved = {(move.job.id, move.job.token + 1): move for move in moves}, {}
-    for id, token, now, state in session.all("jobs_advance", moves=_encode(routine).decode()) if moves else ():
+    for id, token, now, changed in session.all("jobs_advance", moves=_encode(routine).decode()) if moves else ():
         move = sent.pop((id, token))
         job = move.job
-        if state:
+        if job.status == "running":
+            state = changed or job.state
             moved[id] = replace(job, token=token, seq=job.seq + 1, now=now, state=state, attempt=1, started_at=now)
         else:
             last = move.state and move.state.decode()

@@ -105,7 +105,7 @@ select * from worker.pause(%(workflow)s::text, %(step)s::text, %(actor)s::text, 
 select worker.resume(%(workflow)s::text, %(step)s::text, %(actor)s::text, %(reason)s::text);
 
 -- name: pauses_list
-select workflow, step_id as step, since, actor, reason from worker.pauses order by since;
+select workflow, step_id, since, actor, reason from worker.pauses order by since;
 
 -- name: attempts_running
 select * from worker.running_attempts

@@ -148,10 +148,12 @@ with pause as materialized (
         s.now, s.worker, session_user::text, s.code_version, s.version, coalesce(s.next, '__end__'), s.once, s.outcome,
         s.idempotency_key, null) as hash
     from (
-        select f.*, worker.event_digest(f.salt, f.input_state::text, f.output_text, null, null) as digest
+        select id, seq, state, visits, next, key, next_visit, next_once, settle, step_id, visit, attempt, step_number,
+            started_at, worker, code_version, version, once, idempotency_key, input_state, previous, now,
+            case when once is not null then 'done' end as outcome, nullif(output_text, input_text) as new_text,
+            worker.event_digest(salt, input_text, output_text, null, null) as digest
         from (
-            select m.*, j.*, clock_timestamp() as now, m.state::text as output_text,
-                case when j.once is not null then 'done' end as outcome
+            select m.*, j.*, clock_timestamp() as now, j.input_state::text as input_text, m.state::text as output_text
             from jsonb_to_recordset(%(moves)s::jsonb) as m (
                 id bigint, token bigint, seq integer, state jsonb, visits jsonb, subject text, next text, key uuid,
                 next_visit integer, next_once text, settle float8)
@@ -177,7 +179,9 @@ with pause as materialized (
     from step
 )
 update worker.jobs j
-set token = j.token + 1, seq = j.seq + 1, hash = s.hash, state = s.state, visits = s.visits, updated_at = s.now,
+set token = j.token + 1, seq = j.seq + 1, hash = s.hash, visits = s.visits, updated_at = s.now,
+    -- A large state that has not changed is neither written again nor sent back.
+    state = case when s.new_text is null then j.state else s.state end,
     error = null, failures = 0, losses = 0, deadline = null, once = s.next_once, settle = s.settle,
     step_id = coalesce(s.next, j.step_id), idempotency_key = coalesce(s.key, j.idempotency_key),
     step_number = j.step_number + (s.next is not null)::integer,
@@ -191,7 +195,7 @@ set token = j.token + 1, seq = j.seq + 1, hash = s.hash, state = s.state, visits
     unreported = s.next is null and j.parent_id is not null
 from step s
 where j.id = s.id
-returning j.id, j.token, s.now, case when s.next is not null then s.output_text end;
+returning j.id, j.token, s.now, case when s.next is not null then s.new_text end;
 
 -- name: job_note
 -- Appends an event and leaves the token alone, so whichever worker has the job keeps it.

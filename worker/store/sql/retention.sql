@@ -23,9 +23,6 @@ select array(select id from job where inside and salt is not null order by id),
 -- name: erase
 select * from worker.erase(%(subject)s::text, %(job)s::bigint, %(actor)s::text, %(reason)s::text);
 
--- name: prune_cutoff
-select now() - make_interval(secs => %(seconds)s::float8);
-
 -- name: prune_roots
 select id from worker.jobs
 where id > %(after)s::bigint and finished_at < %(before)s::timestamptz and parent_id is null and origin_id is null

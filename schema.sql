@@ -27,7 +27,8 @@ create type worker.job_status as enum (
 
 create sequence worker.job_ids;
 
--- Going from step to step changes no indexed column, so with room left in each page the update touches no index.
+-- Going from step to step changes no indexed column, so the update touches no index if it finds room in its page.
+-- One commit often moves all the jobs of a page, which is why half of it is left free.
 create table worker.jobs (
     id              bigint primary key,
     workflow        text not null,
@@ -43,10 +44,9 @@ create table worker.jobs (
     created_at      timestamptz not null,
     updated_at      timestamptz not null,
     finished_at     timestamptz,
-    state           jsonb not null,
     parent_id       bigint,
     origin_id       bigint,
-    -- The columns below belong to the engine.
+    -- From here to the state, the columns belong to the engine.
     run_at          timestamptz,
     deadline        timestamptz,
     lane            text not null,
@@ -73,9 +73,11 @@ create table worker.jobs (
     salt            uuid,
     seq             integer not null,
     hash            bytea not null,
+    -- Last, because the WAL leaves out the end of a row as far as an update has not changed it.
+    state           jsonb not null,
     constraint only_a_running_job_has_a_worker check ((status = 'running') = (worker is not null)),
     constraint doubt_is_recorded check (status <> 'in_doubt' or doubt is not null)
-) with (fillfactor = 70, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000);
+) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000);
 
 create unique index jobs_by_key on worker.jobs (workflow, key_hash) where key_hash is not null;
 -- One range for each step, so a claim never reads past jobs that are paused or that its worker does not serve.
@@ -161,6 +163,11 @@ begin
     alter table worker.job_events alter input_state set compression lz4, alter output_state set compression lz4;
 exception when feature_not_supported then null;
 end $$;
+
+-- No plan depends on these columns. ANALYZE would spend most of its time sorting them, and keep samples of states.
+alter table worker.jobs alter state set statistics 0, alter memory set statistics 0, alter visits set statistics 0;
+alter table worker.job_events
+    alter input_state set statistics 0, alter output_state set statistics 0, alter detail set statistics 0;
 
 create table worker.job_subjects (
     subject text not null,
@@ -252,7 +259,7 @@ create table worker.schedules (
 );
 comment on table worker.schedules is 'The next tick of each schedule. Whichever worker locks the row enqueues its job.';
 
-insert into worker.migrations values (1, '0001_tables', '9e645091e6f1cef13fb5490638533db7e9974cb9c4aae4c9a4b33e7c5bb6c2f9');
+insert into worker.migrations values (1, '0001_tables', 'd8a7b4b106550c3654e87b17316ab18e1afedc4cddd4f3c0d01ba7a7fe1fb237');
 
 -- The guard that keeps both logs append-only, and the hashes that show it if someone gets round the guard.
 

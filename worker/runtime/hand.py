@@ -18,7 +18,7 @@ class Held:
 
     __slots__ = (
         "_open", "answer_by", "began", "claimed", "deadline", "flow", "job", "late", "limited", "move", "result",
-        "settled", "socket", "state", "step", "task", "trusted",
+        "settled", "since", "socket", "state", "step", "task", "trusted",
     )  # fmt: skip
 
     def __init__(self, job: Row, flow: Definition[Any], before: "Held | None") -> None:
@@ -29,6 +29,7 @@ class Held:
         self.step = flow.steps[job.step_id]
         self.claimed: float = before.claimed if before else now
         self.trusted: bool = before.trusted if before else False  # the state holds no field unknown to this code
+        self.since = now
         self.deadline = now + self.step.timeout
         self.limited = self.step.limit is not None
         self.state: Any = None  # what the code is working on

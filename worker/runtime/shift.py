@@ -102,7 +102,7 @@ class Shift:
             if now > held.deadline:
                 why = f"TimeoutError: the attempt timed out after {held.step.timeout:g} seconds"
                 self._executor.give_up(held, Result("raised", why, stopped=False))
-            elif now > held.claimed + _BEAT_SECONDS:
+            elif now > held.since + _CANCEL_SECONDS:  # A shorter attempt learns of a cancel from its commit.
                 writers.cancels.set(_CANCEL_SECONDS)
                 watch = False
         while hand.postponed:

@@ -53,6 +53,14 @@ def test_the_database_refuses_to_change_the_log(url, client, table, change):
     assert query(url, f"select count(*) from worker.{table} where actor <> 'x'") == [(1,)]
 
 
+def test_analyze_keeps_no_sample_of_a_state(url, client):
+    client.enqueue_many("flow", [{"patient": f"patient-{number % 3}"} for number in range(9)])
+    query(url, "analyze")
+    sampled = "select tablename, attname from pg_stats s where schemaname = 'worker' and s::text like %s"
+    assert ("jobs", "workflow") in query(url, sampled, ["%{flow}%"])
+    assert query(url, sampled, ["%patient-%"]) == []
+
+
 def test_a_missing_or_old_schema_says_what_was_found_and_what_mends_it(empty_url, cli):
     with Client(empty_url) as client:
         for use in (lambda: client.get(1), Worker([one_step()], database_url=empty_url).run):

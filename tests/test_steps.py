@@ -1,6 +1,7 @@
 """Steps, branches, loops, sleeps and retries, through a real worker."""
 
 import asyncio
+import random
 import threading
 import uuid
 from dataclasses import dataclass, field
@@ -75,6 +76,29 @@ def test_the_next_step_sees_the_same_value_whether_carried_or_claimed(url, clien
     drain(url, flow)
     assert len(seen) == 2
     assert seen[0] == seen[1]
+
+
+def test_a_large_state_that_steps_leave_alone_is_logged_but_not_stored_again(url, client):
+    flow, seen = Workflow("flow"), []
+    for name in ("first", "second", "third"):
+        flow.step(name=name)(lambda state: seen.append(dict(state)))
+    state = {"scan": random.Random(1).randbytes(50_000).hex()}
+    job = client.enqueue(flow, state)
+    size = "select pg_relation_size(reltoastrelid) from pg_class where oid = 'worker.jobs'::regclass"
+    before = query(url, size)
+    drain(url, flow)
+    assert query(url, size) == before
+    assert [*seen, client.get(job).state] == [state] * 4
+    assert [(event.input_state, event.output_state) for event in client.events(job)[1:]] == [(state, state)] * 3
+
+
+def test_a_number_that_only_changes_its_type_is_a_change(url, client):
+    flow, seen = Workflow("flow"), []
+    flow.step(name="first")(lambda state: state.update(dose=1.0))
+    flow.step(name="second")(lambda state: seen.append(state["dose"]))
+    job = client.enqueue(flow, {"dose": 1})
+    drain(url, flow)
+    assert (type(seen[0]), type(client.get(job).state["dose"])) == (float, float)
 
 
 def test_a_loop_gets_a_new_key_for_each_visit_and_a_retry_keeps_it(url, client):

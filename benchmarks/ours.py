@@ -44,7 +44,7 @@ def strip(url):
         sql(url, f"create or replace function worker.{name}{head} language sql stable as $$ select {body} $$")
 
 
-def worker(url, jobs=8000, steps=6, style="def", concurrency=250, sleep=0, stripped=False):
+def worker(url, jobs=8000, steps=6, style="def", concurrency=500, sleep=0, stripped=False):
     """With `concurrency=None`, every setting is at its default."""
     watch = Stopwatch()
 
@@ -71,7 +71,7 @@ def worker(url, jobs=8000, steps=6, style="def", concurrency=250, sleep=0, strip
 
 def sleepers(url):
     """2,000 async steps at a time that each wait 200 ms, so 10,000 a second is the ideal."""
-    rate = worker(url, jobs=8000, style="async", concurrency=2000, sleep=0.2)
+    rate = worker(url, jobs=16000, style="async", concurrency=2000, sleep=0.2)
     others = (
         "select count(*) from pg_stat_activity where datname = current_database() and application_name = 'stepworker'"
     )
@@ -95,7 +95,7 @@ def pickup(url):
     return pickups.measure(lambda state: client.enqueue(flow, Request(**state)))
 
 
-def on_full_tables(url):
+def fill_with_history(url):
     """A million finished jobs with ten events each, and 500,000 that are not due. Their states are empty."""
     with Client(url) as client:
         client.migrate()
@@ -114,26 +114,30 @@ def on_full_tables(url):
     )
     sql(url, jobs, ["scheduled", None, "1 day", 500_000])
     sql(url, "vacuum analyze")
-    sql(url, "checkpoint")
-    return worker(url, jobs=12000)
 
 
-def storage(url, conversation=False):
+def storage(url, case):
     """Bytes for each step. The conversation grows by 2 KB of words in each of 100 steps."""
     draw = random.Random(1)
     words = ["".join(draw.choices("etaoinshrdlcumwfgypb", k=draw.randint(2, 9))) for _ in range(2000)]
     weights = [1 / rank for rank in range(1, 2001)]
-    if conversation:
-        flow, states, steps = Workflow("bench"), [{"messages": []}] * 20, 100
 
-        @flow.step(to=["turn", END])
-        def turn(state):
-            state["messages"].append(
-                {"role": "assistant", "text": " ".join(draw.choices(words, weights, k=500))[:2000]}
-            )
-            return END if len(state["messages"]) == steps else "turn"
-    else:
+    def message():
+        return {"role": "assistant", "text": " ".join(draw.choices(words, weights, k=500))[:2000]}
+
+    def turn(state):
+        state["messages"].append(message())
+        return END if len(state["messages"]) == steps else "turn"
+
+    if case == "small":
         flow, states, steps = line(lambda state: setattr(state, "hops", state.hops + 1), 6), [request(1)] * 5000, 6
+    elif case == "growing":
+        flow, states, steps = Workflow("bench"), [{"messages": []}] * 20, 100
+        flow.step(to=["turn", END])(turn)
+    else:
+        flow, states, steps = Workflow("bench"), [{"messages": [message() for _ in range(50)]}] * 200, 6
+        for number in range(steps):
+            flow.step(name=f"step{number}")(lambda state: None)
     with Client(url) as client:
         client.migrate()
         client.enqueue_many(flow, states)

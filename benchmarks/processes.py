@@ -16,7 +16,7 @@ from worker import Client
 
 
 @contextmanager
-def running(url, count=1, concurrency=250, steps=6):
+def running(url, count=1, concurrency=500, steps=6):
     """Starts the processes under a pause, so that start-up is not part of what is timed."""
     command = [sys.executable, "-m", "worker", "run", "--app", app.__file__, "--concurrency", str(concurrency)]
     settings = os.environ | {"WORKER_DATABASE_URL": url, "BENCH_STEPS": str(steps)}
@@ -44,7 +44,7 @@ def wait_for(url, query, value):
         time.sleep(0.5)
 
 
-def drain(url, jobs=6000, count=1, steps=6, scale=1, concurrency=250):
+def drain(url, jobs=8000, count=1, steps=6, scale=1, concurrency=500):
     """The rate is read from the log: from the first attempt's start to the last one's end."""
     ours.fill(url, ours.line(app.hop, steps), jobs, scale)
     with running(url, count, concurrency, steps) as workers:

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 
@@ -19,24 +20,29 @@ from worker.local import Cluster
 class Bench:
     def __init__(self, server, rounds):
         self.server, self.rounds = server, rounds
-        self.url = f"{server.rpartition('/')[0]}/bench"
 
-    def once(self, function, **arguments):
-        """Each measurement has a process and a database of its own."""
-        sql(self.server, "create database bench")
+    @contextmanager
+    def database(self, name):
+        sql(self.server, f"create database {name}")
         try:
-            sql(self.server, "checkpoint")
-            command = [sys.executable, __file__, "--child", function, self.url, json.dumps(arguments)]
-            child = subprocess.run(command, capture_output=True, text=True, check=False)
+            yield f"{self.server.rpartition('/')[0]}/{name}"
         finally:
-            sql(self.server, "drop database bench with (force)")
+            sql(self.server, f"drop database {name} with (force)")
+
+    def once(self, function, url=None, **arguments):
+        """Each measurement has a process of its own, and a fresh database unless it is given one."""
+        with nullcontext(url) if url else self.database("bench") as where:
+            sql(self.server, "checkpoint")
+            command = [sys.executable, __file__, "--child", function, where, json.dumps(arguments)]
+            child = subprocess.run(command, capture_output=True, text=True, check=False)
         if child.returncode:
             sys.exit(f"{function} failed:\n{child.stderr[-3000:]}")
         return json.loads(child.stdout.splitlines()[-1])
 
-    def medians(self, entries):
+    def medians(self, entries, *, slow=False):
         """The rounds are interleaved, so that a noisy minute falls on all alike."""
-        rounds = [{name: self.once(f, **given) for name, (f, given) in entries.items()} for _ in range(self.rounds)]
+        count = min(self.rounds, 3) if slow else self.rounds
+        rounds = [{name: self.once(f, **given) for name, (f, given) in entries.items()} for _ in range(count)]
         found = {}
         for name in entries:
             results = [each[name] if isinstance(each[name], dict) else {"rate": each[name]} for each in rounds]
@@ -98,7 +104,7 @@ def queue(bench):
     """One-step jobs a second, enqueueing, and milliseconds from enqueue to the first step"""
     found = bench.medians(
         {
-            "Stepworker": ("ours.worker", {"steps": 1, "jobs": 20000, "concurrency": 500}),
+            "Stepworker": ("ours.worker", {"steps": 1, "jobs": 20000}),
             "PGQueuer": ("peers.pgqueuer", {}),
             "enqueue_many": ("ours.enqueue_many", {}),
             "bare insert": ("peers.bare_insert", {}),
@@ -127,19 +133,16 @@ def sleepers(bench):
 
 def full(bench):
     """10 million events, a million finished jobs and 500,000 that are not due"""
-    before, filled, after = (
-        bench.once("ours.worker", jobs=12000),
-        bench.once("ours.on_full_tables"),
-        bench.once("ours.worker", jobs=12000),
-    )
-    print(f"  steps a second: {figure(filled)}, and on empty tables {figure(before)} before and {figure(after)} after")
-    judge("share of the rate on empty tables", filled / median([before, after]), least=0.8)
+    with bench.database("history") as url:
+        bench.once("ours.fill_with_history", url)
+        found = bench.medians({"empty": ("ours.worker", {}), "full": ("ours.worker", {"url": url})})
+    judge("share of the rate on empty tables", found["full"]["rate"] / found["empty"]["rate"], least=0.8)
 
 
 def growth(bench):
     """Ten times the work"""
     sizes = {"base": {}, "backlog": {"jobs": 40000}, "steps": {"steps": 60}, "state": {"scale": 10}}
-    found = bench.medians({name: ("processes.drain", {"jobs": 4000} | size) for name, size in sizes.items()})
+    found = bench.medians({name: ("processes.drain", {"jobs": 4000} | size) for name, size in sizes.items()}, slow=True)
     for name in list(sizes)[1:]:
         judge(f"ten times the {name}, times the time", found[name]["seconds"] / found["base"]["seconds"], most=10)
     judge("ten times the backlog, times the memory", found["backlog"]["memory"] / found["base"]["memory"], most=1.1)
@@ -148,7 +151,8 @@ def growth(bench):
 def processes(bench):
     """Worker processes on one database"""
     found = bench.medians(
-        {f"{n} processes": ("processes.drain", {"count": n, "jobs": 32000, "concurrency": 100}) for n in (1, 2, 8, 32)}
+        {f"{n} processes": ("processes.drain", {"count": n, "jobs": 32000, "concurrency": 100}) for n in (1, 2, 8, 32)},
+        slow=True,
     )
     rates = [each["rate"] for each in found.values()]
     judge("worst, share of the best", min(rates) / max(rates), least=0.7)
@@ -160,8 +164,12 @@ def footprint(bench):
     idle = bench.once("processes.idle")
     judge("idle, percent of a core", idle["cpu"], most=1)
     judge("idle, statements a second", idle["statements"], most=2)
-    for name, conversation in (("500-byte state", False), ("conversation growing to 200 KB", True)):
-        found = bench.once("ours.storage", conversation=conversation)
+    for case, name in (
+        ("small", "500-byte state"),
+        ("growing", "conversation growing to 200 KB"),
+        ("unchanged", "100 KB that the step leaves alone"),
+    ):
+        found = bench.once("ours.storage", case=case)
         print(f"         {name}: {figure(found['log'])} bytes of log and {figure(found['wal'])} of WAL")
     found = bench.once("processes.help_time")
     print(f"         worker --help: {figure(found['help'])} ms, of which Python's start is {figure(found['python'])}")
@@ -172,8 +180,11 @@ def soak(bench):
     samples = bench.once("processes.soak")
     for key, unit in (("rate", "steps a second"), ("memory", "peak MB"), ("indexes", "MB of hot indexes")):
         print(f"  {unit:18}", *(f"{figure(sample[key]):>7}" for sample in samples))
-    rates = [sample["rate"] for sample in samples]
-    judge("last three minutes, share of the first three", median(rates[-3:]) / median(rates[:3]), least=0.9)
+    # The first two minutes fill the caches, and autovacuum has yet to come by.
+    early, late = ({key: median(each[key] for each in part) for key in part[0]} for part in (samples[2:6], samples[6:]))
+    judge("rate, the last four minutes over the four before", late["rate"] / early["rate"], least=0.9)
+    for key in ("memory", "indexes"):
+        judge(f"{key}, the same", late[key] / early[key], most=1.1)
     judge("peak MB", samples[-1]["memory"], most=100)
 
 
@@ -183,7 +194,7 @@ SUITES = {suite.__name__: suite for suite in (steps, queue, sleepers, full, grow
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} or all; default: steps queue")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7, help="default: 7, and at most 3 in the slowest suites")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="where to draw the result of the suite steps")
     given = parser.parse_args()
     names = list(SUITES) if given.suites == ["all"] else given.suites or ["steps", "queue"]

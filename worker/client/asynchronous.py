@@ -1,8 +1,10 @@
 """`AsyncClient`: each of `Client`'s methods, run in a thread so that the event loop stays free."""
 
 import asyncio
+import contextvars
 import functools
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import psycopg
@@ -23,15 +25,25 @@ def _awaitable(
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, R]]:
     @functools.wraps(method)
     async def call(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if isinstance(connection := kwargs.get("connection"), psycopg.AsyncConnection):
-            kwargs["connection"] = LoopSession(connection, self._client._address.schema, asyncio.get_running_loop())
-        return await asyncio.to_thread(method, self._client, *args, **kwargs)
+        if not isinstance(connection := kwargs.get("connection"), psycopg.AsyncConnection):
+            return await asyncio.to_thread(method, self._client, *args, **kwargs)
+        loop = asyncio.get_running_loop()
+        kwargs["connection"] = LoopSession(connection, self._client._address.schema, loop)
+        work = functools.partial(method, self._client, *args, **kwargs)
+        running = loop.run_in_executor(None, contextvars.copy_context().run, work)
+        try:
+            return await asyncio.shield(running)
+        finally:
+            # A cancel does not stop the thread, which would go on writing after the caller's transaction has ended.
+            while not running.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([running])
 
     return call
 
 
 class AsyncClient:
-    """`Client` for asyncio. `connection` takes a psycopg AsyncConnection."""
+    """`Client` for asyncio. `connection` takes a psycopg AsyncConnection; a cancel then waits for the call's end."""
 
     def __init__(
         self, database_url: str | None = None, *, schema: str | None = None, hooks: Iterable[Hook] = ()

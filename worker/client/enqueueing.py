@@ -162,13 +162,18 @@ class Intake:
         A thread keeps PostgreSQL busy with one chunk after another, while this one checks and answers.
         """
         storing: deque[Future[_Stored]] = deque()
-        with self._session.transaction(), ThreadPoolExecutor(1, "stepworker-enqueue") as background:
-            for chunk in self._chunks(entries, fits_schema):
-                storing.append(background.submit(self._store, chunk))
-                if len(storing) > _CHUNKS_AHEAD:
+        background = ThreadPoolExecutor(1, "stepworker-enqueue")
+        with self._session.transaction():
+            try:
+                for chunk in self._chunks(entries, fits_schema):
+                    storing.append(background.submit(self._store, chunk))
+                    if len(storing) > _CHUNKS_AHEAD:
+                        yield from self._jobs(storing.popleft().result())
+                while storing:
                     yield from self._jobs(storing.popleft().result())
-            while storing:
-                yield from self._jobs(storing.popleft().result())
+            finally:
+                # Ctrl-C can cut this wait short, and a chunk that ran after the rollback would commit by itself.
+                background.shutdown(cancel_futures=True)
 
     def insert(self, item: jobs.Item) -> Job:
         return self._jobs(self._store([item]))[0]

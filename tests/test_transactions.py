@@ -5,7 +5,7 @@ import threading
 import psycopg
 import pytest
 
-from support.databases import query
+from support.databases import change_url, query
 from support.waiting import until
 from support.working import attempts, drain, reaches, working
 from worker import Retry, Workflow
@@ -100,6 +100,33 @@ def test_a_lost_reply_to_the_commit_writes_once(url, client, ledger, proxy):
         reaches(client, job, "succeeded")
     assert dropped.is_set()
     assert (attempts(client, job), ledger()) == ([("book", 1, "succeeded"), ("after", 1, "succeeded")], [1])
+
+
+def test_a_statement_holds_its_locks_no_longer_than_the_step_may_run(url, client, monkeypatch):
+    monkeypatch.setattr("worker.runtime.transactions._SPARE_SECONDS", 0)
+    flow = Workflow("flow")
+
+    @flow.step(transaction=True, timeout=1, retry=Retry(attempts=1))
+    def book(state, ctx):
+        ctx.connection.execute("lock ledger; select pg_sleep(600)")  # The server does not notice a hang-up in this.
+
+    locked = "select 1 from pg_locks where relation = 'ledger'::regclass and mode = 'AccessExclusiveLock'"
+    client.enqueue(flow, {})
+    with working(change_url(url, options="-cstatement_timeout=1h"), flow):
+        until(lambda: query(url, locked))
+        until(lambda: not query(url, locked), message="the lock is still held")
+
+
+def test_a_stricter_statement_timeout_stays(url, client):
+    flow = Workflow("flow")
+
+    @flow.step(transaction=True)
+    def look(state, ctx):
+        [state["timeout"]] = ctx.connection.execute("show statement_timeout").fetchone()
+
+    job = client.enqueue(flow, {})
+    drain(change_url(url, options="-cstatement_timeout=1min"), flow)
+    assert client.get(job).state == {"timeout": "1min"}
 
 
 def test_ctx_connection_says_what_it_needs(url, client):

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 import fault_app
+import psycopg
 import pytest
 from fault_app import line, on_loop, single
 
@@ -12,6 +13,8 @@ from support.databases import query
 from support.waiting import until
 from support.working import attempts, kinds, reaches, working
 from worker import Client
+from worker.store.session import Session
+from worker.store.statements import statement
 
 WHOLE = ["first", "middle", "last"]
 RESUMED = [("first", 1, "succeeded"), ("middle", 1, "lost"), ("middle", 2, "succeeded"), ("last", 1, "succeeded")]
@@ -34,6 +37,26 @@ def test_sigkill_in_a_step_resumes_at_that_step_on_another_worker(url, client, s
     lost = next(event for event in client.events(job) if event.kind == "lost")
     assert f":{doomed.pid}:" in lost.actor
     assert lost.input_state["trail"] == ["first"]
+
+
+def test_a_slow_rescuer_leaves_a_job_that_a_live_worker_has_claimed_meanwhile(url, client, stage, start):
+    job = client.enqueue(line, stage.state("gate"))
+    doomed = start()
+    stage.await_starts("middle")
+    doomed.kill()
+    query(url, "update worker.workers set ended_at = now()")
+    with psycopg.connect(url) as connection:
+        rescuer = Session(connection, "worker")
+        assert [row[0] for row in rescuer.all("jobs_lost", workflows=["line"])] == [job.id]
+        connection.rollback()
+        # A cursor holds the statement between taking its snapshot and locking its rows.
+        rescuer.execute(b"declare lost cursor for " + statement("jobs_lost", "worker"), {"workflows": ["line"]})
+        with working(url, line):
+            stage.await_starts("middle", 2)
+            taken = rescuer.execute("fetch all from lost")
+            connection.rollback()
+            stage.open()
+    assert taken == []
 
 
 def test_a_frozen_worker_that_thaws_changes_nothing_and_stays_up(url, client, stage, start):

@@ -36,3 +36,20 @@ def test_a_full_pool_keeps_work_until_a_thread_is_free_and_does_it_before_closin
     go.set()
     runners.close(30)
     assert (sorted(begun), errors) == ([0, 1, 2, 3, 4], [])
+
+
+def test_no_work_is_lost_when_the_system_refuses_a_thread():
+    errors, done, go = [], [], threading.Event()
+    runners = Runners(errors.append)
+    runners.submit(lambda _: done.append("first") or go.wait(30), None)
+    until(lambda: done)
+    usual = threading.stack_size(2**60)
+    try:
+        for number in range(3):
+            runners.submit(done.append, number)
+        go.set()
+        runners.close(30)
+    finally:
+        threading.stack_size(usual)
+    assert done == ["first", 0, 1, 2]
+    assert {type(error) for error in errors} == {RuntimeError}

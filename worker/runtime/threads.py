@@ -54,36 +54,41 @@ class Runners:
     def _rouse(self) -> None:
         if self._asleep:
             self._asleep.pop().release()
+            self._awake += 1
         elif len(self._threads) < self._most:
             thread = threading.Thread(target=self._serve, name="stepworker-runner", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        else:
-            return
-        self._awake += 1
+            try:
+                thread.start()
+            except RuntimeError as error:  # The system allows no more. Those that there are still do the work.
+                self._on_error(error)
+            else:
+                self._threads.append(thread)
+                self._awake += 1
 
     def _serve(self) -> None:
         alarm, roused = threading.Lock(), True
         alarm.acquire()
         while True:
-            try:
-                with self._lock:
-                    self._awake -= roused
-                    roused = False
-                    if work := self._work.popleft() if self._work else None:
-                        if self._work and not self._awake:
-                            self._rouse()
-                    elif self._closed:
-                        return
-                    else:
-                        self._asleep.append(alarm)
-                if work:
-                    contextvars.Context().run(work[0], work[1])  # What one job binds must not show in the next.
-                    del work
+            with self._lock:
+                self._awake -= roused
+                if work := self._work.popleft() if self._work else None:
+                    if self._work and not self._awake:
+                        self._rouse()
+                elif self._closed:
+                    return
                 else:
-                    roused = alarm.acquire()
-            except BaseException as error:
-                self._on_error(error)
+                    self._asleep.append(alarm)
+            roused = work is None
+            if work:
+                self._do(*work)
+            else:
+                alarm.acquire()
+
+    def _do(self, function: Callable[[T], None], argument: T) -> None:
+        try:
+            contextvars.Context().run(function, argument)  # What one job binds must not show in the next.
+        except BaseException as error:
+            self._on_error(error)
 
 
 def watch_threads() -> set[Future[Any]]:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from support.databases import query
 from support.waiting import until
 from support.working import reaches, working
 from worker import Client
+from worker.cli.demo import _suggest
 from worker.demo import prior_auth
 from worker.demo.prior_auth import Decision, Request, flow
 from worker.demo.standins import UNCOVERED_PATIENT, StandIns
@@ -97,6 +99,11 @@ def test_the_demo_uses_a_database_that_is_named_to_it_and_hides_its_password(fol
     for password in re.findall(r"//\w+:([^@]+)@", url):
         assert f":{password}@" not in demo.output
     assert "in_doubt" in shell(suggested(demo.output)[0], folder, {"DEMO_URL": url, "PATH": os.environ["PATH"]})
+
+
+def test_psql_is_suggested_with_a_url_that_it_takes(capsys):
+    _suggest(SimpleNamespace(replayed=1, in_doubt=2, failed=3, waiting=4), "postgresql+psycopg://me@db/app", "worker")
+    assert "psql postgresql://me@db/app -c" in capsys.readouterr().out
 
 
 def test_sigterm_ends_the_demo_and_its_worker(folder, url, spawn):

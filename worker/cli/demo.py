@@ -18,6 +18,7 @@ from worker.client.models import Event
 from worker.demo.stage import stage
 from worker.demo.story import Ending, Story
 from worker.local import local_cluster
+from worker.store.connection import without_driver
 from worker.store.statements import statement
 
 _WIDTH = 100
@@ -71,9 +72,11 @@ def _suggest(ending: Ending, database_url: str | None, schema: str) -> None:
     program, where = _program(), ""
     psql = f"{program} db psql"
     if database_url:
-        url = shlex.quote(database_url)
+        url = shlex.quote(without_driver(database_url))
         if holds_password(database_url):
-            click.echo("\n  # Your URL holds a password, so it is not shown. First set DEMO_URL to it.")
+            click.echo(
+                "\n  # Your URL holds a password, so it is not shown. First set DEMO_URL to it, as postgresql://..."
+            )
             url = '"${DEMO_URL:?}"'
         where, psql = f" --database-url {url}", f"psql {url}"
     elif os.environ.get("WORKER_DATABASE_URL") or os.environ.get("DATABASE_URL"):

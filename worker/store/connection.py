@@ -47,11 +47,15 @@ class Connection(psycopg.Connection[Any]):
             return end.value
 
 
+def without_driver(url: str) -> str:
+    """A SQLAlchemy URL as libpq and psql take it."""
+    return re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", url)
+
+
 def parameters(url: str) -> dict[str, Any]:
-    """What to connect with. A SQLAlchemy URL works too."""
-    url = re.sub(r"^postgres(ql)?\+\w+://", "postgresql://", url)
+    """What to connect with."""
     try:
-        given = conninfo_to_dict(url)
+        given = conninfo_to_dict(without_driver(url))
     except (psycopg.Error, UnicodeError):
         given = None
     # libpq's own message quotes the URL. With an unescaped "@" or "/", part of the password is taken for the address.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from typing import Any, BinaryIO
 
@@ -129,7 +129,8 @@ def _import(intake: Intake, rows: Iterator[Row], schema: shapes.Schema, key_fiel
         raise InvalidInput(f"--key-field: the state has no field {key_field!r}; {hint(key_field, fields)}")
     entries = ((row.place, row.state, _key(row, key_field)) for row in progress(rows, "rows read"))
     try:
-        created = Counter(job.created for job in intake.stream(entries, fits_schema=True))
+        with closing(intake.stream(entries, fits_schema=True)) as added:
+            created = Counter(job.created for job in added)
     except (InvalidInput, KeyConflict) as error:
         raise type(error)(f"{error}\nNo job was added.") from None
     if as_json:

@@ -1,7 +1,7 @@
 """Adding jobs."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
@@ -156,7 +156,9 @@ class Intake:
             raise InvalidInput(f"{what} is invalid: {problem}")
         return jobs.Item(Raw(data), key)
 
-    def stream(self, entries: Iterable[tuple[str, Any, str | None]], *, fits_schema: bool = False) -> Iterator[Job]:
+    def stream(
+        self, entries: Iterable[tuple[str, Any, str | None]], *, fits_schema: bool = False
+    ) -> Generator[Job, None, None]:
         """Insert (place, state, key) in one transaction, a chunk at a time.
 
         A thread keeps PostgreSQL busy with one chunk after another, while this one checks and answers.

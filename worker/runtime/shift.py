@@ -93,18 +93,18 @@ class Shift:
         hand, writers, now = self.parts.hand, self._writers, time.monotonic()
         if failure := self.parts.services.failure:
             raise failure
-        watch = not writers.cancels.armed
+        # An attempt that began later than this will learn of a cancel soon enough, or from its commit.
+        recent = float("-inf") if writers.cancels.armed else now - _CANCEL_SECONDS
         for held in hand.snapshot():
             if (answer_by := held.answer_by) and now > answer_by:
                 held.hang_up()
-            if (now <= held.deadline and not watch) or held.closed or held.began.started_at is None:
+            if (now <= held.deadline and held.since > recent) or held.closed or held.began.started_at is None:
                 continue
             if now > held.deadline:
                 why = f"TimeoutError: the attempt timed out after {held.step.timeout:g} seconds"
                 self._executor.give_up(held, Result("raised", why, stopped=False))
-            elif now > held.since + _CANCEL_SECONDS:  # A shorter attempt learns of a cancel from its commit.
+            else:
                 writers.cancels.set(_CANCEL_SECONDS)
-                watch = False
         while hand.postponed:
             hand.outbox.put(hand.postponed.popleft())
         suspect = hand.suspect

@@ -12,7 +12,7 @@ from worker.store import jobs
 from worker.store.database import Link
 from worker.store.session import Session
 
-_POLL_SECONDS = 1.45
+_POLL_SECONDS = 1.6
 _TIDY_SECONDS = 30
 _SWEEP = 1000
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from worker.rules.records import NO_MEMORY, Brood, Event, Kept, Move, Past, Row
-from worker.workflow.graph import Graph, Node
+from worker.workflow.graph import Graph
 from worker.workflow.steps import END
 
 
@@ -23,7 +23,7 @@ def leave(
     if event.next_step == END:
         return Move(replace(job, status="succeeded"), event, state)
     node = graph.nodes[event.next_step]
-    name, visit = node.names[0], visits_to(visits, node) + 1
+    name, visit = node.names[0], visits_to(visits, node.names) + 1
     past = job.memory.recall(node.names, visit)
     job = replace(
         job,
@@ -41,8 +41,8 @@ def leave(
     return Move(job, event, state, delay=after, memory=replace(job.memory, children=brood))
 
 
-def visits_to(visits: dict[str, int], node: Node) -> int:
-    return visits.get(node.names[0], 0) if len(node.names) == 1 else max(visits.get(name, 0) for name in node.names)
+def visits_to(visits: dict[str, int], names: tuple[str, ...]) -> int:
+    return visits.get(names[0], 0) if len(names) == 1 else max(visits.get(name, 0) for name in names)
 
 
 def derive_key(job: Row, step: str, visit: int) -> str:

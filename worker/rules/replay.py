@@ -144,7 +144,7 @@ class Replay:
 
     def _behind(self, step: str) -> int:
         """How many visits to the step stay on the path."""
-        return max(self._visits.get(name, 0) for name in self._graph.names(step))
+        return path.visits_to(self._visits, self._graph.names(step))
 
     def _steps(self, names: Collection[str]) -> set[str]:
         steps = {self._graph.current(name) for name in ([names] if isinstance(names, str) else names)}

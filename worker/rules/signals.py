@@ -62,7 +62,7 @@ def _closed(job: Row, graph: Graph, node: Node, waiting: bool, visit: int | None
         return f"visit {answers} of {node.name!r} has been answered already"
     if job.step_id in node.names and job.deadline and job.deadline <= job.now:
         return f"the wait at {node.name!r} timed out at {job.deadline.isoformat(timespec='seconds')}"
-    ahead = path.visits_to(job.visits, node) == 0 and node.name in graph.reachable(job.step_id or graph.start)
+    ahead = path.visits_to(job.visits, node.names) == 0 and node.name in graph.reachable(job.step_id or graph.start)
     if not waiting and not (node.wait.early and ahead):
         now = (
             "awaits its children" if path.awaits_children(job) else f"is {job.status} at {job.step_id or graph.start!r}"

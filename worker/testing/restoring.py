@@ -129,7 +129,7 @@ def _placed(row: Row, log: list[_Logged], entries: list[history.Entry], graph: G
     error = next((each.error for each in reversed(log) if each.error), None) if status == "failed" else None
     row = replace(row, status=status, step_id=step, step_number=number, version=version, error=error)
     row = replace(row, visits={entry.step_id: entry.visit for entry in history.path_of(row, entries)})
-    behind = path.visits_to(row.visits, graph.nodes[step]) if step in graph.nodes else row.visits.get(step, 0)
+    behind = path.visits_to(row.visits, graph.names(step))
     row = replace(row, visit=behind + (status != "succeeded"), state=jobs.as_json(state))
     for entry in entries:
         if (entry.step_id, entry.visit) == (step, row.visit) and entry.idempotency_key and entry.attempt >= row.attempt:

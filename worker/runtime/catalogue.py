@@ -84,6 +84,4 @@ def _lanes(flow: Definition[Any]) -> Iterable[dict[str, Any]]:
             "direct": version in (0, flow.version) and not (node.wait or node.limit or node.once),
             "max_steps": flow.max_steps,
             "subject": graph.has_subject,
-            "once": node.once,
-            "settle": node.settle,
         }

@@ -18,16 +18,16 @@ select worker.insert_jobs(
     %(trace)s::text, %(parent_id)s::bigint, %(parent_seq)s::integer, %(origin_id)s::bigint), statement_timestamp();
 
 -- name: jobs_claim
--- A lane is one step of one version that this worker serves. The attempt starts here if the job is routine.
--- Otherwise the worker only takes the job, and rules.arrival decides.
+-- A lane is one step of one version that this worker serves. The attempt starts here if the job is routine, which
+-- it never is at a once step. Otherwise the worker only takes the job, and rules.arrival decides.
 with pause as materialized (
     select * from worker.pauses_in_force()
 ), claimed as materialized (
-    select q.id, l.step, l.adopts, l.once, l.settle,
+    select q.id, l.step, l.adopts,
         l.direct and q.routine and q.step_number <= l.max_steps and (q.has_subject or not l.subject) as start
     from jsonb_to_recordset(%(lanes)s::jsonb) as l (
         workflow text, version integer, lane text, step text, adopts integer, direct boolean, max_steps integer,
-        subject boolean, once text, settle float8)
+        subject boolean)
     cross join lateral (
         select j.id, j.priority, j.run_at, j.step_number, j.subject is not null as has_subject,
             j.doubt is null and j.memory is null and j.visit = 1 and j.losses < %(alone)s::integer as routine
@@ -47,8 +47,8 @@ set status = 'running', token = j.token + 1, worker = %(worker)s::text, step_id 
     updated_at = clock_timestamp(),
     attempt = j.attempt + c.start::integer,
     started_at = case when c.start then clock_timestamp() end,
-    once = case when c.start then c.once else j.once end,
-    settle = case when c.start then c.settle else j.settle end
+    once = case when not c.start then j.once end,
+    settle = case when not c.start then j.settle end
 from claimed c
 where j.id = c.id
 returning {job_row};

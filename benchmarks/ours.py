@@ -14,8 +14,8 @@ def peak_megabytes(pid="self"):
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
-def line(step, steps, **options):
-    flow = Workflow("bench", state=Request)
+def line(step, steps, state=Request, **options):
+    flow = Workflow("bench", state=state)
     for number in range(steps):
         flow.step(name=f"step{number}", **options)(step)
     return flow
@@ -135,9 +135,8 @@ def storage(url, case):
         flow, states, steps = Workflow("bench"), [{"messages": []}] * 20, 100
         flow.step(to=["turn", END])(turn)
     else:
-        flow, states, steps = Workflow("bench"), [{"messages": [message() for _ in range(50)]}] * 200, 6
-        for number in range(steps):
-            flow.step(name=f"step{number}")(lambda state: None)
+        conversation = {"messages": [message() for _ in range(50)]}
+        flow, states, steps = line(lambda state: None, 6, state=dict), [conversation] * 200, 6
     with Client(url) as client:
         client.migrate()
         client.enqueue_many(flow, states)

@@ -6,10 +6,10 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
 from worker.rules.records import Move, Result, Row
+from worker.runtime.outbox import Outbox
 from worker.workflow.declare import Definition
 
 
@@ -69,12 +69,12 @@ class Held:
 class Hand:
     """A job leaves the hand only when the database has it at a later token. Nothing is ever just dropped."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, outbox: Outbox[Held]) -> None:
         self.slots = slots
         self.held: set[Held] = set()
         self.strays: set[Held] = set()  # given up, but the code is still running or its late result is unwritten
         self.room_for_strays = max(32, 2 * slots)  # Any more take up slots.
-        self.outbox: SimpleQueue[Held | None] = SimpleQueue()  # None only wakes a writer
+        self.outbox = outbox
         self.postponed: deque[Held] = deque()
         self.suspect: Held | None = None  # a job that must run alone
         self.draining = False
@@ -128,7 +128,7 @@ class Hand:
     def wake(self) -> None:
         """Have a writer look for jobs, also if one knew of some but had no slot or no lease for them."""
         self.hungry = True
-        self.outbox.put(None)
+        self.outbox.ring()
 
     def snapshot(self) -> list[Held]:
         return list(self.held)

@@ -13,11 +13,12 @@ from worker.runtime.hand import Hand
 from worker.runtime.lease import Lease
 from worker.runtime.listener import Listener
 from worker.runtime.logs import Log
+from worker.runtime.outbox import Outbox
 from worker.runtime.parts import Observer, Parts
 from worker.runtime.services import Services
 from worker.runtime.threads import Loop, Runners
 from worker.runtime.upkeep import Upkeep
-from worker.runtime.writer import Writers
+from worker.runtime.writer import Writers, batch_for
 from worker.store import migrate
 from worker.store.database import Address, Link, Pool
 from worker.workflow.context import Hook
@@ -43,15 +44,16 @@ class Shift:
         until_idle: bool,
     ) -> None:
         services = Services(log)
+        runners = Runners(services.fail)
         own = Lease(lease, log, code_version=catalogue.code_version(), concurrency=slots, serves=catalogue.serves)
         self.parts = Parts(
             address,
             catalogue,
-            Hand(slots),
+            Hand(slots, Outbox(runners, batch=batch_for(slots))),
             own,
             log,
             services,
-            Runners(services.fail),
+            runners,
             Runners(services.fail, most=_NOTICE_THREADS),
             Loop(slots=slots),
             Pool(address, size=4, patience=own.patience),
@@ -93,6 +95,7 @@ class Shift:
         hand, writers, now = self.parts.hand, self._writers, time.monotonic()
         if failure := self.parts.services.failure:
             raise failure
+        writers.watch()
         # An attempt that began later than this will learn of a cancel soon enough, or from its commit.
         recent = float("-inf") if writers.cancels.armed else now - _CANCEL_SECONDS
         for held in hand.snapshot():
@@ -111,8 +114,8 @@ class Shift:
         if suspect and not (suspect.began.started_at or suspect.closed) and (hand.holds_only(suspect) or hand.draining):
             self._executor.prepare(suspect)
         late = any(held.late for held in list(hand.strays))
-        if (late or writers.cancels.due or writers.orphans.due or self.parts.lines.due) and hand.outbox.empty():
-            hand.outbox.put(None)
+        if late or writers.cancels.due or writers.orphans.due or self.parts.lines.due:
+            hand.outbox.ring()
 
     def check_strays(self) -> None:
         """Python cannot end a thread, so when too many stay stuck for a whole lease, only a new process helps."""
@@ -154,8 +157,8 @@ class Shift:
         parts.services.stopping.set()
         parts.lease.wake.set()
         parts.timers.set()
-        self._writers.wake()
-        parts.services.join(2)
+        parts.services.close(2)
+        self._writers.watch(patient=False)
         # Code that is still running may be using the resources or blocking the loop, so nothing waits for it.
         busy = bool(parts.hand.held or parts.hand.strays)
         parts.notices.close(_FLUSH_SECONDS)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import os
+import sys
 import threading
 import time
 from collections import deque
@@ -36,10 +38,12 @@ class Runners:
         self._asleep: list[threading.Lock] = []  # each thread waits for its own
         self._threads: list[threading.Thread] = []
         self._closed = False
+        self._pid = os.getpid()
 
-    def submit(self, function: Callable[[T], None], argument: T) -> None:
+    def submit(self, function: Callable[[T], None], argument: T, *, behind: int = sys.maxsize) -> None:
+        """Work is begun in order, but this waits `behind` no more than so many others."""
         with self._lock:
-            self._work.append((function, argument))
+            self._work.insert(behind, (function, argument))
             if not self._awake:
                 self._rouse()
 
@@ -68,7 +72,7 @@ class Runners:
     def _serve(self) -> None:
         alarm, roused = threading.Lock(), True
         alarm.acquire()
-        while True:
+        while os.getpid() == self._pid:  # A child that a step has forked must not go on with its parent's work.
             with self._lock:
                 self._awake -= roused
                 if work := self._work.popleft() if self._work else None:

@@ -1,9 +1,8 @@
 """Commits whatever results have gathered in one statement, and claims jobs for the slots that this frees."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from queue import Empty
 
 from worker.errors import DatabaseError
 from worker.rules import outcomes, path
@@ -14,6 +13,7 @@ from worker.runtime.limits import Doorkeeper
 from worker.runtime.logs import place
 from worker.runtime.parts import Alarm, Parts
 from worker.store import jobs
+from worker.store.blocking import WatchedLink
 from worker.store.database import Link
 from worker.store.session import Session
 
@@ -28,30 +28,36 @@ _ORPHAN_SECONDS = 10
 _POISON = ("22", "23", "54", "P0")
 
 
+def batch_for(slots: int) -> int:
+    return min(max(-(-slots // _WRITERS), _SMALL_BATCH), _BATCH_JOBS)
+
+
 class Writers:
     def __init__(self, parts: Parts, executor: Executor) -> None:
         self.doorkeeper = Doorkeeper(parts, executor.dispatch)
         self.cancels = Alarm()  # to ask whether the running attempts are still ours
         self.orphans = Alarm()  # to ask whether we own jobs that we never heard of
         self._parts, self._hand, self._executor = parts, parts.hand, executor
-        self._share = min(max(-(-parts.hand.slots // _WRITERS), _SMALL_BATCH), _BATCH_JOBS)
+        self._share = batch_for(parts.hand.slots)
         self._busy = [threading.Lock() for _ in range(_WRITERS)]
+        self._links = [WatchedLink(parts.address, patience=parts.lease.patience) for _ in range(_WRITERS)]
+        self._committing: set[Session] = set()
         self._strays = threading.Lock()
 
     def start(self) -> None:
-        for number, busy in enumerate(self._busy):
-            self._parts.services.start(f"writer-{number}", self._parts.link(), partial(self._turn, busy))
         self.orphans.set(_ORPHAN_SECONDS)
-        self._hand.outbox.put(None)
+        self._hand.outbox.employ(
+            self._parts.services.add(f"writer-{number}", link, partial(self._turn, self._busy[number])).take_turn
+            for number, link in enumerate(self._links)
+        )
 
-    def wake(self) -> None:
-        for _ in self._busy:
-            self._hand.outbox.put(None)
+    def watch(self, *, patient: bool = True) -> None:
+        """Hang up on a server that leaves a writer without an answer."""
+        for link in self._links:
+            link.watch(patient=patient)
 
     def _turn(self, busy: threading.Lock, link: Link) -> None:
         batch = self._gather()
-        if self._parts.services.stopping.is_set():
-            return
         try:
             with link.session() as session:
                 with busy:
@@ -73,18 +79,13 @@ class Writers:
 
     def _gather(self) -> list[Held]:
         """No timer: a lone result goes at once, and under load the batch is what arrived during the last commit."""
-        outbox, batch, size = self._hand.outbox, [], 0
-        held = outbox.get()
-        try:
-            while not self._parts.services.stopping.is_set():
-                if held:
-                    batch.append(held)
-                    size += len(held.job.state) + len((held.move and held.move.state) or b"")
-                    if len(batch) >= self._share or size > _BATCH_BYTES:
-                        break
-                held = outbox.get_nowait()
-        except Empty:
-            pass
+        outbox, batch, size = self._hand.outbox, list[Held](), 0
+        with suppress(IndexError):
+            while len(batch) < self._share and size <= _BATCH_BYTES:
+                batch.append(held := outbox.results.popleft())
+                size += len(held.job.state) + len((held.move and held.move.state) or b"")
+        if outbox.results:
+            outbox.ring()
         return batch
 
     def _commit(self, session: Session, batch: list[Held]) -> None:
@@ -93,6 +94,7 @@ class Writers:
             return
         worker, executor = self._parts.lease.name, self._executor
         moves = [executor.allowed(held, held.move, worker) for held in batch if held.move]
+        self._committing.add(session)
         try:
             moved = jobs.move(session, moves, worker=worker)
         except DatabaseError as error:
@@ -100,6 +102,8 @@ class Writers:
                 raise
             self._find_poison(session, batch, error)
             return
+        finally:
+            self._committing.discard(session)
         missed = []
         for held, move in zip(batch, moves, strict=True):
             if after := jobs.applied(move, moved):
@@ -154,6 +158,9 @@ class Writers:
 
     def _claim(self, session: Session) -> None:
         hand, lease = self._hand, self._parts.lease
+        # A claim of one job costs nearly as much as one of many. If more results are on their way, their turn claims.
+        if (self._committing or hand.outbox.results) and hand.free < min(self._share, hand.slots) / 2:
+            return
         if not hand.hungry or not lease.covers(worker := lease.name) or not (count := hand.reserve(self._share)):
             return
         try:
@@ -168,7 +175,7 @@ class Writers:
             hand.hungry = True
         # Also for a hint that came meanwhile, when the other writer found every slot reserved.
         if hand.hungry and hand.free > 0:
-            hand.outbox.put(None)
+            hand.outbox.ring()
 
     def _drop_cancelled(self, session: Session) -> None:
         running = [held for held in self._hand.snapshot() if not held.closed]

@@ -42,9 +42,13 @@ class Connection(psycopg.Connection[Any]):
                 wanted = operation.send((yield wanted))
                 if time.monotonic() > deadline:
                     self.close()
-                    raise psycopg.OperationalError(f"the server gave no answer in {seconds:g} seconds")
+                    raise psycopg.OperationalError(no_answer(seconds))
         except StopIteration as end:
             return end.value
+
+
+def no_answer(seconds: float) -> str:
+    return f"the server gave no answer in {seconds:g} seconds"
 
 
 def without_driver(url: str) -> str:
@@ -84,8 +88,12 @@ def translated() -> Iterator[None]:
 
 def translate(error: psycopg.Error) -> DatabaseError:
     """Only the primary message is kept: the detail and the context can quote a job's state."""
-    code = error.sqlstate
     message = error.diag.message_primary or " ".join(str(error).split("\n")[0].split())
-    if code.startswith(_PASSING) if code else isinstance(error, psycopg.OperationalError):
+    return error_for(error.sqlstate, message, in_transit=isinstance(error, psycopg.OperationalError))
+
+
+def error_for(code: str | None, message: str, *, in_transit: bool = True) -> DatabaseError:
+    """An error has no SQLSTATE if it arose `in_transit`, or in the driver."""
+    if code.startswith(_PASSING) if code else in_transit:
         return DatabaseUnavailable(f"the database is unavailable: {message}", code)
     return DatabaseError(message if code == "22023" else f"the database refused: {message}", code)

@@ -72,7 +72,7 @@ class Link:
         if self._session is None:
             connection = self._address.connect(patience=self._patience)
             try:
-                self._session = open_session(connection, self._address.schema, (*_SETTINGS, "session_plans"))
+                self._session = self._open(connection)
             except BaseException:
                 connection.close()
                 raise
@@ -84,8 +84,11 @@ class Link:
 
     def close(self) -> None:
         if self._session:
-            self._session.connection.close()
+            self._session.close()
             self._session = None
+
+    def _open(self, connection: Connection) -> Session:
+        return open_session(connection, self._address.schema, (*_SETTINGS, "session_plans"))
 
 
 class Pool:

@@ -22,9 +22,7 @@ class Session:
         self.connection = connection
         self.schema = schema
         self.behind_pooler = bool(preamble)
-        self._cursors: dict[
-            object, psycopg.RawCursor[Any]
-        ] = {}  # Each remembers how to convert its statement's values.
+        self._cursors: dict[object, psycopg.RawCursor[Any]] = {}  # Each remembers how to convert its values.
         self._preamble = preamble  # settings to repeat in each transaction, where a pooler keeps no session
 
     def all(self, name: str, /, **parameters: Any) -> list[Any]:
@@ -42,6 +40,9 @@ class Session:
 
     def dicts(self, name: str, /, **parameters: Any) -> list[dict[str, Any]]:
         return self._run(name, parameters, dict_row)
+
+    def close(self) -> None:
+        self.connection.close()
 
     def listen(self) -> None:
         """Subscribe to what the function `notify` sends."""

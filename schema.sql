@@ -77,7 +77,7 @@ create table worker.jobs (
     state           jsonb not null,
     constraint only_a_running_job_has_a_worker check ((status = 'running') = (worker is not null)),
     constraint doubt_is_recorded check (status <> 'in_doubt' or doubt is not null)
-) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000);
+) with (fillfactor = 50);
 
 create unique index jobs_by_key on worker.jobs (workflow, key_hash) where key_hash is not null;
 -- One range for each step, so a claim never reads past jobs that are paused or that its worker does not serve.
@@ -155,6 +155,12 @@ comment on column worker.job_events.role is 'The database role that wrote the ro
 comment on column worker.job_events.outcome is 'What this row says of a once step''s effect: done, not_done or unknown.';
 comment on column worker.job_events.digest is 'Salted SHA-256 of the erasable columns: both states, error and detail.';
 comment on column worker.job_events.hash is 'SHA-256 of the previous hash, the digest and every other column.';
+
+-- The indexes of queued and running jobs grow until a vacuum, and that often waits its turn behind one of the log.
+-- So both come early and are short.
+alter table worker.jobs set (
+    autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000, autovacuum_vacuum_cost_limit = 2000);
+alter table worker.job_events set (autovacuum_vacuum_insert_scale_factor = 0.01, autovacuum_vacuum_cost_limit = 2000);
 
 -- lz4 compresses large states several times faster than the default, but not every server is built with it.
 do $$
@@ -259,7 +265,7 @@ create table worker.schedules (
 );
 comment on table worker.schedules is 'The next tick of each schedule. Whichever worker locks the row enqueues its job.';
 
-insert into worker.migrations values (1, '0001_tables', 'd8a7b4b106550c3654e87b17316ab18e1afedc4cddd4f3c0d01ba7a7fe1fb237');
+insert into worker.migrations values (1, '0001_tables', '6af59cd45da02bf8f4f9f538ea225eab7598cf10fb2c5b913e432dea4ff73b52');
 
 -- The guard that keeps both logs append-only, and the hashes that show it if someone gets round the guard.
 

@@ -58,7 +58,7 @@ create table worker.jobs (
     state           jsonb not null,
     constraint only_a_running_job_has_a_worker check ((status = 'running') = (worker is not null)),
     constraint doubt_is_recorded check (status <> 'in_doubt' or doubt is not null)
-) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000);
+) with (fillfactor = 50);
 
 create unique index jobs_by_key on worker.jobs (workflow, key_hash) where key_hash is not null;
 -- One range for each step, so a claim never reads past jobs that are paused or that its worker does not serve.
@@ -136,6 +136,12 @@ comment on column worker.job_events.role is 'The database role that wrote the ro
 comment on column worker.job_events.outcome is 'What this row says of a once step''s effect: done, not_done or unknown.';
 comment on column worker.job_events.digest is 'Salted SHA-256 of the erasable columns: both states, error and detail.';
 comment on column worker.job_events.hash is 'SHA-256 of the previous hash, the digest and every other column.';
+
+-- The indexes of queued and running jobs grow until a vacuum, and that often waits its turn behind one of the log.
+-- So both come early and are short.
+alter table worker.jobs set (
+    autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000, autovacuum_vacuum_cost_limit = 2000);
+alter table worker.job_events set (autovacuum_vacuum_insert_scale_factor = 0.01, autovacuum_vacuum_cost_limit = 2000);
 
 -- lz4 compresses large states several times faster than the default, but not every server is built with it.
 do $$

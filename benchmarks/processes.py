@@ -10,6 +10,7 @@ from pathlib import Path
 
 import app
 import ours
+import psycopg
 from workload import Request, request, sql
 
 from worker import Client
@@ -36,19 +37,26 @@ def running(url, count=1, concurrency=500, steps=6):
                 worker.wait()
 
 
+def onlooker(url):
+    """For asking again and again. A login each time, or a scan of the table, would take from the workers' two cores."""
+    return psycopg.connect(url, autocommit=True, options="-c enable_seqscan=off -c enable_bitmapscan=off")
+
+
 def wait_for(url, query, value):
     give_up = time.monotonic() + 600
-    while sql(url, query) != (value,):
-        if time.monotonic() > give_up:
-            raise TimeoutError(query)
-        time.sleep(0.5)
+    with onlooker(url) as connection:
+        while connection.execute(query).fetchone() != (value,):
+            if time.monotonic() > give_up:
+                raise TimeoutError(query)
+            time.sleep(0.5)
 
 
 def drain(url, jobs=8000, count=1, steps=6, scale=1, concurrency=500):
     """The rate is read from the log: from the first attempt's start to the last one's end."""
     ours.fill(url, ours.line(app.hop, steps), jobs, scale)
     with running(url, count, concurrency, steps) as workers:
-        wait_for(url, "select exists (select from worker.jobs where status = 'queued' or status = 'running')", False)
+        some = "exists (select from worker.jobs where status = '{}')".format
+        wait_for(url, f"select {some('queued')} or {some('running')}", False)
         memory = ours.peak_megabytes(workers[0].pid)
     done, seconds = sql(
         url,
@@ -82,11 +90,14 @@ def soak(url, minutes=10):
         "select sum(pg_relation_size('worker.' || name))::bigint from unnest(array['jobs_queued', 'jobs_running']) name"
     )
     states, samples = [Request(**request(number)) for number in range(2000)], []
-    with running(url) as (worker,), Client(url) as client:
+    with running(url) as (worker,), Client(url) as client, onlooker(url) as connection:
         for _ in range(minutes):
             (since,), until = sql(url, "select now()"), time.monotonic() + 60
             while time.monotonic() < until:
-                if sql(url, "select count(*) from worker.jobs where status = 'queued'")[0] < 10_000:
+                if (
+                    connection.execute("select count(*) from worker.jobs where status = 'queued'").fetchone()[0]
+                    < 10_000
+                ):
                     client.enqueue_many(app.flow, states)
                 else:
                     time.sleep(0.3)

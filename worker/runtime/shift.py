@@ -95,7 +95,8 @@ class Shift:
         hand, writers, now = self.parts.hand, self._writers, time.monotonic()
         if failure := self.parts.services.failure:
             raise failure
-        writers.watch()
+        for link in writers.links:
+            link.watch()
         # An attempt that began later than this will learn of a cancel soon enough, or from its commit.
         recent = float("-inf") if writers.cancels.armed else now - _CANCEL_SECONDS
         for held in hand.snapshot():
@@ -158,7 +159,8 @@ class Shift:
         parts.lease.wake.set()
         parts.timers.set()
         parts.services.close(2)
-        self._writers.watch(patient=False)
+        for link in self._writers.links:
+            link.hang_up()
         # Code that is still running may be using the resources or blocking the loop, so nothing waits for it.
         busy = bool(parts.hand.held or parts.hand.strays)
         parts.notices.close(_FLUSH_SECONDS)

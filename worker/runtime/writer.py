@@ -37,10 +37,10 @@ class Writers:
         self.doorkeeper = Doorkeeper(parts, executor.dispatch)
         self.cancels = Alarm()  # to ask whether the running attempts are still ours
         self.orphans = Alarm()  # to ask whether we own jobs that we never heard of
+        self.links = [WatchedLink(parts.address, patience=parts.lease.patience) for _ in range(_WRITERS)]
         self._parts, self._hand, self._executor = parts, parts.hand, executor
         self._share = batch_for(parts.hand.slots)
         self._busy = [threading.Lock() for _ in range(_WRITERS)]
-        self._links = [WatchedLink(parts.address, patience=parts.lease.patience) for _ in range(_WRITERS)]
         self._committing: set[Session] = set()
         self._strays = threading.Lock()
 
@@ -48,13 +48,8 @@ class Writers:
         self.orphans.set(_ORPHAN_SECONDS)
         self._hand.outbox.employ(
             self._parts.services.add(f"writer-{number}", link, partial(self._turn, self._busy[number])).take_turn
-            for number, link in enumerate(self._links)
+            for number, link in enumerate(self.links)
         )
-
-    def watch(self, *, patient: bool = True) -> None:
-        """Hang up on a server that leaves a writer without an answer."""
-        for link in self._links:
-            link.watch(patient=patient)
 
     def _turn(self, busy: threading.Lock, link: Link) -> None:
         batch = self._gather()

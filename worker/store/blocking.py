@@ -26,7 +26,7 @@ class BlockingSession(Session):
         super().__init__(connection, schema)
         self._prepared: dict[bytes, tuple[bytes, abc.Transformer]] = {}
         self._asked_at: float | None = None
-        self._given_up = False
+        self._waited: int | None = None  # seconds, when it was given up
         # A copy, since the number of libpq's own descriptor may be in other use by the time that we hang up.
         self._socket = socket.socket(fileno=os.dup(connection.fileno()))
 
@@ -34,11 +34,14 @@ class BlockingSession(Session):
         super().close()
         self._socket.close()
 
-    def give_up(self, after: float) -> None:
-        if (asked_at := self._asked_at) is not None and time.monotonic() >= asked_at + after:
-            self._given_up = True
-            with suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+    def watch(self, patience: float) -> None:
+        if (asked_at := self._asked_at) is not None and (waited := time.monotonic() - asked_at) > patience:
+            self._waited = round(waited)
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _execute(self, text: str | bytes, values: list[Any] | None, shape: Any) -> list[Any]:
         libpq, text = self.connection.pgconn, text if isinstance(text, bytes) else text.encode()
@@ -65,8 +68,8 @@ class BlockingSession(Session):
     def _checked(self, result: PGresult) -> PGresult:
         if result.status in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
             return result
-        if self._given_up:
-            raise error_for(None, no_answer(self.connection.patience))
+        if self._waited is not None:
+            raise error_for(None, no_answer(self._waited))
         code = result.error_field(DiagnosticField.SQLSTATE)
         message = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message.partition(b"\n")[0]
         raise error_for(code.decode() if code else None, message.decode(errors="replace"))
@@ -75,9 +78,14 @@ class BlockingSession(Session):
 class WatchedLink(Link):
     """Its patience holds only while some other thread keeps calling `watch`."""
 
-    def watch(self, *, patient: bool = True) -> None:
+    def watch(self) -> None:
         if isinstance(session := self._session, BlockingSession):
-            session.give_up(after=self._patience if patient else 0)
+            session.watch(self._patience)
+
+    def hang_up(self) -> None:
+        """For the watcher to call as it leaves."""
+        if isinstance(session := self._session, BlockingSession):
+            session.hang_up()
 
     def _open(self, connection: Connection) -> Session:
         session = super()._open(connection)

@@ -117,3 +117,15 @@ def test_no_result_is_left_in_the_outbox_and_no_writer_takes_two_turns_at_once()
     until(lambda: errors or len(done) == len(written))
     runners.close(30)
     assert errors == []
+
+
+def test_a_result_waits_for_no_more_than_two_slow_steps():
+    order, go = [], threading.Event()
+    runners = Runners(order.append, most=3)
+    # Put there without a thread being roused, so that none is taken before the result comes.
+    runners._work += [(lambda number: order.append(number) or go.wait(60), number) for number in range(9)]
+    Outbox(runners, batch=100).employ([lambda: order.append("commit")])
+    until(lambda: "commit" in order)
+    go.set()
+    runners.close(30)
+    assert len(order) == 10

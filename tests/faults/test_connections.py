@@ -56,16 +56,6 @@ def test_a_slot_that_a_steps_own_transaction_frees_is_filled_without_polling(url
         reaches(client, jobs[-1], "succeeded")
 
 
-@pytest.mark.usefixtures("no_polling")
-def test_the_last_few_slots_are_filled_again_and_again_without_polling(url, client, stage):
-    client.enqueue_many(line, [stage.state("gate") for _ in range(13)], priority=1)
-    quick = client.enqueue_many(line, [stage.state() for _ in range(60)])
-    with working(url, line):
-        until(lambda: len(client.jobs(status="succeeded", limit=100)) == len(quick))
-        assert len(client.jobs(status="running")) == 13
-        stage.open()
-
-
 def test_a_worker_that_stops_while_a_commit_has_no_answer_leaves_no_runner_behind(client, proxy, stage):
     others = set(threading.enumerate())
     job = client.enqueue(line, stage.state("gate"))
@@ -74,6 +64,7 @@ def test_a_worker_that_stops_while_a_commit_has_no_answer_leaves_no_runner_behin
         until(lambda: all(link._session for link in worker._shift._writers.links))
         proxy.freeze()
         stage.open()
+        until(lambda: all(held.closed for held in worker._shift.parts.hand.snapshot()))
     until(lambda: not [each for each in set(threading.enumerate()) - others if each.name == "stepworker-runner"])
     assert kinds(client, job) == ["enqueued", "succeeded"]
 

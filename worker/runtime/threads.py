@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -13,7 +12,10 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_Work = tuple[Callable[[Any], None], Any]
 
+# A roused thread gets to run when another is slow. Once may be chance, but among steps that compute each comes late.
+_PASSES = 2
 _STEP_THREADS: contextvars.ContextVar[set[Future[Any]]] = contextvars.ContextVar("step_threads")
 
 
@@ -33,17 +35,24 @@ class Runners:
     def __init__(self, on_error: Callable[[BaseException], None], *, most: float = float("inf")) -> None:
         self._on_error, self._most = on_error, most
         self._lock = threading.Lock()
-        self._work: deque[tuple[Callable[[Any], None], Any]] = deque()
+        self._work: deque[_Work] = deque()
+        self._pressing: _Work | None = None
+        self._passed = 0  # how many roused threads have taken other work since
         self._awake = 0  # threads that are free, and about to look for work
         self._asleep: list[threading.Lock] = []  # each thread waits for its own
         self._threads: list[threading.Thread] = []
         self._closed = False
         self._pid = os.getpid()
 
-    def submit(self, function: Callable[[T], None], argument: T, *, behind: int = sys.maxsize) -> None:
-        """Work is begun in order, but this waits `behind` no more than so many others."""
+    def submit(self, function: Callable[[T], None], argument: T, *, behind: int | None = None) -> None:
+        """Work begins in order. One piece at a time may go `behind` just so many others, or fewer if they are slow."""
+        work = function, argument
         with self._lock:
-            self._work.insert(behind, (function, argument))
+            if behind is None:
+                self._work.append(work)
+            else:
+                self._work.insert(behind, work)
+                self._pressing, self._passed = work, 0
             if not self._awake:
                 self._rouse()
 
@@ -75,7 +84,7 @@ class Runners:
         while os.getpid() == self._pid:  # A child that a step has forked must not go on with its parent's work.
             with self._lock:
                 self._awake -= roused
-                if work := self._work.popleft() if self._work else None:
+                if work := self._take(roused) if self._work else None:
                     if self._work and not self._awake:
                         self._rouse()
                 elif self._closed:
@@ -87,6 +96,16 @@ class Runners:
                 self._do(*work)
             else:
                 alarm.acquire()
+
+    def _take(self, roused: bool) -> _Work:
+        self._passed += roused
+        if self._pressing and self._passed > _PASSES:
+            self._work.remove(work := self._pressing)
+        else:
+            work = self._work.popleft()
+        if work is self._pressing:
+            self._pressing = None
+        return work
 
     def _do(self, function: Callable[[T], None], argument: T) -> None:
         try:

@@ -22,6 +22,7 @@ _WRITERS = 2
 _SMALL_BATCH = 8  # Splitting fewer jobs than this costs more than it gains.
 _BATCH_JOBS = 100  # More to a statement saves no work, and makes each job wait longer.
 _BATCH_BYTES = 4 * 1024 * 1024
+_TURNS_WITHOUT_CLAIM = 4
 # A statement that we gave up on can still commit much later.
 _ORPHAN_SECONDS = 10
 # Bad data, a broken constraint, one of PostgreSQL's limits, or a trigger's veto: a fault of one row.
@@ -42,6 +43,7 @@ class Writers:
         self._share = batch_for(parts.hand.slots)
         self._busy = [threading.Lock() for _ in range(_WRITERS)]
         self._committing: set[Session] = set()
+        self._put_off = 0
         self._strays = threading.Lock()
 
     def start(self) -> None:
@@ -53,12 +55,14 @@ class Writers:
 
     def _turn(self, busy: threading.Lock, link: Link) -> None:
         batch = self._gather()
+        committing = bool(batch)
         try:
             with link.session() as session:
                 with busy:
                     self._commit(session, batch)
                     self.doorkeeper.attend(session)
-                    self._claim(session)
+                    if not (committing and self._puts_claim_off()):
+                        self._claim(session)
                 if self._hand.strays:
                     self._write_late_results(session)
                 if self.cancels.take():
@@ -151,11 +155,18 @@ class Writers:
             else:
                 self._executor.prepare(held)
 
+    def _puts_claim_off(self) -> bool:
+        """A claim of one job costs nearly as much as one of many, so a small one is left to a turn that is coming."""
+        hand = self._hand
+        more = self._committing or hand.outbox.results
+        if more and hand.free < min(self._share, hand.slots) / 2 and self._put_off < _TURNS_WITHOUT_CLAIM:
+            self._put_off += hand.free > 0
+            return True
+        self._put_off = 0
+        return False
+
     def _claim(self, session: Session) -> None:
         hand, lease = self._hand, self._parts.lease
-        # A claim of one job costs nearly as much as one of many. If more results are on their way, their turn claims.
-        if (self._committing or hand.outbox.results) and hand.free < min(self._share, hand.slots) / 2:
-            return
         if not hand.hungry or not lease.covers(worker := lease.name) or not (count := hand.reserve(self._share)):
             return
         try:

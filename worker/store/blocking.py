@@ -78,16 +78,20 @@ class BlockingSession(Session):
 class WatchedLink(Link):
     """Its patience holds only while some other thread keeps calling `watch`."""
 
+    _abandoned = False
+
     def watch(self) -> None:
         if isinstance(session := self._session, BlockingSession):
             session.watch(self._patience)
 
     def hang_up(self) -> None:
         """For the watcher to call as it leaves."""
+        self._abandoned = True
         if isinstance(session := self._session, BlockingSession):
             session.hang_up()
 
     def _open(self, connection: Connection) -> Session:
         session = super()._open(connection)
-        # A pooler may not keep prepared statements.
-        return session if session.behind_pooler else BlockingSession(connection, session.schema)
+        if session.behind_pooler or self._abandoned:  # A pooler may not keep prepared statements.
+            return session
+        return BlockingSession(connection, session.schema)

@@ -123,6 +123,26 @@ def test_jobs_that_cannot_run_cost_a_worker_next_to_nothing(url, client, each, p
     assert not dear, few
 
 
+def test_a_sweep_reads_one_job_of_each_worker_and_misses_none_that_is_gone(url, client):
+    client.enqueue_many(short, [{}] * 900)
+    link, names = Link(Address(url, None)), ["a", "b", "c"]
+    counter = "select pg_stat_get_xact_tuples_returned('worker.jobs_running'::regclass)"
+    with link.session() as session:
+        for name in names:
+            session.all("worker_register", name=name, code_version=None, concurrency=300, serves="{}", lease=600)
+            session.all("jobs_claim", lanes=Catalogue([short]).lanes, count=300, worker=name, alone=2)
+        with session.transaction():
+            [(before,)] = session.execute(counter)
+            assert session.one("upkeep_tick")[2] is False
+            assert session.execute(counter)[0][0] - before == len(names)
+        for name in names:
+            session.execute("begin")
+            session.execute("delete from worker.workers where name = %(name)s", {"name": name})
+            assert session.one("upkeep_tick")[2] is True
+            session.execute("rollback")
+    link.close()
+
+
 def test_going_from_step_to_step_updates_no_index(url, client):
     loop = Workflow("long", state=dict)
     for n in range(50):

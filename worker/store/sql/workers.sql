@@ -73,6 +73,16 @@ where id in (
 -- Scheduled or waiting, spelt as only the index jobs_timers spells it: stale statistics would make others look as good.
 status between 'scheduled' and 'waiting' and status <> 'running'
 
+-- name: workers_with_jobs
+-- One probe of the index for each, however many jobs it holds. Backwards, the newest entry comes before the dead ones.
+with recursive holder (worker) as (
+    (select worker from worker.jobs where status = 'running' order by worker desc limit 1)
+    union all
+    select j.worker from holder cross join lateral (
+        select worker from worker.jobs where status = 'running' and worker < holder.worker order by worker desc limit 1) j
+)
+select worker from holder;
+
 -- name: upkeep_tick
 -- Fires the timers that are due, and says what else needs doing, so that an idle worker needs one statement.
 with woken as (
@@ -89,7 +99,7 @@ select (select count(*) from woken),
         (select min(run_at) from worker.jobs where {job_is_parked} and run_at > now()),
         (select min(next_at) from worker.schedules where next_at > now())) - now())::float8,
     exists (select from worker.workers where ended_at is null and expires_at < now())
-        or exists (select from worker.jobs j where j.status = 'running' and not {worker_is_alive})
+        or exists (select from ({workers_with_jobs}) j where not {worker_is_alive})
         or exists (select from worker.jobs j where {doubt_is_orphaned}),
     exists (select from worker.jobs where unreported),
     exists (select from worker.jobs where limit_name is not null),

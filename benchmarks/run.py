@@ -9,7 +9,7 @@ import sys
 import tempfile
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import chart
 from workload import sql
@@ -141,11 +141,15 @@ def full(bench):
 
 def growth(bench):
     """Ten times the work"""
-    sizes = {"base": {}, "backlog": {"jobs": 40000}, "steps": {"steps": 60}, "state": {"scale": 10}}
+    larger = {"backlog": {"jobs": 40000}, "steps": {"steps": 60}, "state": {"scale": 10}}
+    sizes = {}
+    for name, size in larger.items():  # The base is over in two seconds, so one slow moment would decide every ratio.
+        sizes |= {f"base, before {name}": {}, name: size}
     found = bench.medians({name: ("processes.drain", {"jobs": 4000} | size) for name, size in sizes.items()}, slow=True)
-    for name in list(sizes)[1:]:
-        judge(f"ten times the {name}, times the time", found[name]["seconds"] / found["base"]["seconds"], most=10)
-    judge("ten times the backlog, times the memory", found["backlog"]["memory"] / found["base"]["memory"], most=1.1)
+    base = {key: mean(found[f"base, before {name}"][key] for name in larger) for key in ("seconds", "memory")}
+    for name in larger:
+        judge(f"ten times the {name}, times the time", found[name]["seconds"] / base["seconds"], most=10)
+    judge("ten times the backlog, times the memory", found["backlog"]["memory"] / base["memory"], most=1.1)
 
 
 def processes(bench):

@@ -1,6 +1,7 @@
 """A busy worker leaves small claims to a later turn, but no free slot stays empty for that."""
 
 import threading
+from contextlib import contextmanager
 
 import psycopg
 import pytest
@@ -12,14 +13,18 @@ from worker import Workflow
 
 pytestmark = pytest.mark.usefixtures("no_polling")
 
+gated, gate = Workflow("gated"), threading.Event()
+gated.step(name="only")(lambda state: state.update(waited="wait" in state and gate.wait(60)))
 
-@pytest.fixture
-def gated():
-    """A workflow whose step waits until the test's end, if its state says so."""
-    flow, gate = Workflow("gated"), threading.Event()
-    flow.step(name="only")(lambda state: state.update(waited="wait" in state and gate.wait(60)))
-    yield flow
-    gate.set()
+
+@contextmanager
+def working_with_gate_shut(url, **settings):
+    gate.clear()
+    with working(url, gated, **settings):
+        try:
+            yield
+        finally:
+            gate.set()
 
 
 def before_each_result(url, statement):
@@ -35,15 +40,15 @@ def running(client):
     return len(client.jobs(status="running"))
 
 
-def test_the_last_few_slots_are_filled_again_and_again(url, client, gated):
+def test_the_last_few_slots_are_filled_again_and_again(url, client):
     client.enqueue_many(gated, [{"wait": True}] * 13, priority=1)
     client.enqueue_many(gated, [{}] * 100)
-    with working(url, gated, grace=0):
+    with working_with_gate_shut(url):
         until(lambda: len(client.jobs(status="succeeded", limit=200)) == 100)
         assert running(client) == 13
 
 
-def test_a_job_is_claimed_while_long_jobs_keep_both_writers_busy(url, client, gated):
+def test_a_job_is_claimed_while_long_jobs_keep_both_writers_busy(url, client):
     long = Workflow("long", max_steps=1000)
     for number in range(1000):
         long.step(name=f"step{number}")(lambda state: None)
@@ -56,12 +61,12 @@ def test_a_job_is_claimed_while_long_jobs_keep_both_writers_busy(url, client, ga
         assert running(client) == 29
 
 
-def test_a_job_is_claimed_while_the_other_writers_commit_is_stuck(url, client, gated):
+def test_a_job_is_claimed_while_the_other_writers_commit_is_stuck(url, client):
     # A lock's timeout would end the wait.
     held = "new.output_state ? 'stuck' and not pg_try_advisory_xact_lock(7)"
     before_each_result(url, f"while {held} loop perform pg_sleep(0.02); end loop")
     client.enqueue_many(gated, [{"wait": True}] * 12)
-    with working(url, gated, lease=600, grace=0), psycopg.connect(url) as blocker:
+    with working_with_gate_shut(url, lease=600), psycopg.connect(url) as blocker:
         blocker.execute("select pg_advisory_xact_lock(7)")
         stuck = client.enqueue(gated, {"stuck": True})
         sleeping = "select 1 from pg_stat_activity where datname = current_database() and wait_event = 'PgSleep'"

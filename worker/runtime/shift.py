@@ -23,8 +23,8 @@ from worker.store import migrate
 from worker.store.database import Address, Link, Pool
 from worker.workflow.context import Hook
 
-_BEAT_SECONDS = 0.025
-_IDLE_BEAT_SECONDS = 0.07
+_BEAT_SECONDS = 0.07
+_QUICK_BEAT_SECONDS = 0.025
 _CANCEL_SECONDS = 0.3
 _FLUSH_SECONDS = 3
 _NOTICE_THREADS = 8
@@ -91,8 +91,11 @@ class Shift:
 
     def beat(self) -> None:
         """All that waits for the clock rather than for an event."""
-        time.sleep(_BEAT_SECONDS if self.parts.hand.held or self.parts.hand.draining else _IDLE_BEAT_SECONDS)
-        hand, writers, now = self.parts.hand, self._writers, time.monotonic()
+        hand, writers = self.parts.hand, self._writers
+        # Each beat takes the GIL from the steps, so it is quick only while a job is waiting for one.
+        awaited = hand.draining or (hand.held and (hand.postponed or hand.suspect or self.parts.lines.armed))
+        time.sleep(_QUICK_BEAT_SECONDS if awaited else _BEAT_SECONDS)
+        now = time.monotonic()
         if failure := self.parts.services.failure:
             raise failure
         for link in writers.links:

@@ -15,7 +15,7 @@ class Outbox(Generic[T]):
     """A writer has no thread of its own: its turn is work for the runners, and queues behind the steps that are ready.
 
     So the thread that has run a batch of quick steps commits it too, and then runs the next. Handing each batch to
-    another thread and back would cost a fifth of the rate.
+    another thread and back would cost a tenth of the rate.
     """
 
     def __init__(self, runners: Runners, *, batch: int) -> None:

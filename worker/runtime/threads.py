@@ -1,4 +1,4 @@
-"""Where user code runs: a pool of threads for `def`, and one event loop for `async def`."""
+"""Where work runs: a pool of threads for `def` steps and the writers, and one event loop for `async def`."""
 
 import asyncio
 import contextvars
@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -17,12 +17,6 @@ _Work = tuple[Callable[[Any], None], Any]
 # A roused thread gets to run when another is slow. Once may be chance, but among steps that compute each comes late.
 _PASSES = 2
 _STEP_THREADS: contextvars.ContextVar[set[Future[Any]]] = contextvars.ContextVar("step_threads")
-
-
-def join(threads: Iterable[threading.Thread], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
 
 
 class Runners:
@@ -62,7 +56,9 @@ class Runners:
             self._closed = True
             while self._asleep:
                 self._rouse()
-        join(self._threads, seconds)
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _rouse(self) -> None:
         if self._asleep:

@@ -43,6 +43,8 @@ def behave(state):
         await_gate(state)
     if state.mode == "gate, then raise" and not Path(state.folder, "open").exists():
         raise OSError("the portal hung up")
+    while state.mode == "gate, then compute" and Path(state.folder, "open").exists():
+        sum(n * n for n in range(300_000))  # Longer than Python lets a thread keep the GIL.
     if state.mode == "spin":
         while not Path(state.folder, "open").exists():
             sum(n * n for n in range(10_000))

@@ -6,6 +6,7 @@ import pytest
 from fault_app import line, single
 
 from stepworker import Client, DatabaseUnavailable, Fail, Hook, Limit, Workflow
+from stepworker.runtime.wakeups import Alarm
 from support.databases import query
 from support.waiting import until
 from support.working import attempts, kinds, reaches, working
@@ -46,6 +47,27 @@ def test_a_lost_reply_to_a_committers_own_claim_doubles_and_strands_nothing(clie
     assert traps[0].is_set()
     assert sorted(calls) == [job.id for job in jobs]
     assert [kinds(client, job) for job in jobs] == [["enqueued", "succeeded"]] * 3
+
+
+def test_the_slots_of_a_claim_whose_reply_was_lost_are_not_filled_twice(url, client, proxy, monkeypatch):
+    flow, running, set_alarm = Workflow("quick", state=dict), [], Alarm.set
+
+    def compare_late(alarm, reason, seconds=0):
+        """As when the claimer has woken just before the reply was lost."""
+        set_alarm(alarm, reason, seconds + 2 * (reason == "compare"))
+
+    @flow.step
+    def call(state):
+        running.extend(query(url, "select count(*) from worker.jobs where status = 'running'")[0])
+        if len(running) == 1:
+            proxy.drop_reply(CLAIM)
+
+    monkeypatch.setattr(Alarm, "set", compare_late)
+    jobs = client.enqueue_many(flow, [{}] * 3)
+    with working(proxy.url, flow, concurrency=1):
+        for job in jobs:
+            reaches(client, job, "succeeded")
+    assert running == [1, 1, 1]
 
 
 @pytest.mark.parametrize("needle", [CLAIM, START, b'"submit":1'])

@@ -48,6 +48,29 @@ def test_a_job_whose_start_is_refused_holds_up_none_behind_it(url, client, caplo
     assert f"event='write_refused' job={refused.id}" in caplog.text
 
 
+def test_refused_jobs_that_take_longer_to_pass_than_they_rest_hold_up_none_behind_them(url, client, monkeypatch):
+    monkeypatch.setattr("worker.runtime.refusals._RETRY_SECONDS", 0.05)
+    refused, healthy = plain("refused"), plain("healthy")
+    first, *_ = client.enqueue_many(refused, [{}] * 40)
+    veto(url, "new.workflow = 'refused'", "perform pg_sleep(0.01); raise 'vetoed'")
+    with working(url, refused, healthy):
+        reaches(client, client.enqueue(healthy, {}), "succeeded")
+        query(url, "drop trigger veto on worker.jobs")
+        reaches(client, first, "succeeded")
+
+
+def test_a_job_whose_claim_is_slow_is_waited_for_twice_and_then_left_out(url, client, monkeypatch):
+    monkeypatch.setattr("worker.runtime.refusals._RETRY_SECONDS", 0)
+    flow = plain()
+    slow, *others = client.enqueue_many(flow, [{}] * 20)
+    query(url, "create sequence public.tries")
+    veto(url, f"new.id = {slow.id}", "perform nextval('public.tries'), pg_sleep(100)")
+    with working(url, flow, lease=10):
+        for job in others:
+            reaches(client, job, "succeeded")
+    assert query(url, "select last_value from public.tries") == [(2,)]
+
+
 def test_a_refused_lost_event_holds_up_no_other_rescue(url, client, stage, start):
     refused, *others = client.enqueue_many(line, [stage.state("gate")] * 5)
     doomed = start(lease=1)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import psycopg
 import pytest
@@ -40,6 +41,31 @@ def test_a_killed_workers_jobs_are_rescued_long_before_its_lease_ends(url, clien
     assert stage.steps(once) == ["submit"]
 
 
+@pytest.mark.parametrize(
+    ("ending", "order"),
+    [("kill", ["middle", "last"]), ("interrupt", ["middle", "last"]), ("finish the step", ["last"])],
+)
+def test_a_job_whose_worker_has_gone_does_not_wait_behind_the_backlog(url, client, stage, start, ending, order):
+    job = client.enqueue(line, stage.state("gate"))
+    gone = start("--concurrency", 1, "--grace", 0 if ending == "interrupt" else 60, lease=2)
+    stage.await_starts("middle")
+    backlog = client.enqueue_many(line, [stage.state()] * 3)
+    if ending == "kill":
+        gone.kill()
+        with working(url, single):
+            reaches(client, job, "queued")
+    else:
+        gone.terminate()
+        until(lambda: "worker_draining" in gone.output)
+        if ending == "finish the step":
+            stage.open()
+        gone.wait()
+    stage.open()
+    with working(url, line, concurrency=1):
+        reaches(client, backlog[-1], "succeeded")
+    assert [(id, step) for id, step, _ in stage.starts()[2:]][: len(order)] == [(job.id, step) for step in order]
+
+
 def test_a_child_that_a_step_has_forked_does_not_hide_the_workers_death(url, client, stage, start):
     job = client.enqueue(line, stage.state("gate, after a fork"))
     doomed = start(lease=3600)
@@ -68,6 +94,33 @@ def test_a_live_worker_whose_connections_are_cut_loses_no_attempt(url, client, p
         stage.open()
         assert [reaches(client, job, "succeeded").state["pid"] for job in jobs] == [cut.pid] * 2
     assert [kinds(client, job) for job in jobs] == [CLEAN, ["enqueued", "succeeded"]]
+
+
+@pytest.mark.long
+def test_steps_that_compute_do_not_keep_a_worker_from_connecting_again(url, client, proxy, stage, start):
+    jobs = client.enqueue_many(single, [stage.state("gate, then compute")] * 32)
+    cut = start("--concurrency", 32, url=proxy.url)
+    stage.await_starts("submit", 32)
+    with working(url, line):
+        stage.open()
+        outlast(url, 1.5)
+        proxy.cut()
+        outlast(url, 6)
+        stage.close()
+        assert {reaches(client, job, "succeeded").state["pid"] for job in jobs} == {cut.pid}
+
+
+def test_the_switch_interval_is_short_only_while_some_worker_must_connect_again(proxy):
+    usual = sys.getswitchinterval()
+    with working(proxy.url, line) as one, working(proxy.url, line) as other:
+        for _ in range(2):
+            proxy.allow()
+            until(lambda: all(each._run and each._run.services[0].link.connected for each in (one, other)))
+            until(lambda: sys.getswitchinterval() == usual)
+            proxy.refuse()
+            proxy.cut()
+            until(lambda: sys.getswitchinterval() < usual)
+    assert sys.getswitchinterval() == usual
 
 
 @pytest.mark.long

@@ -154,6 +154,22 @@ def test_steps_that_take_every_connection_give_way_to_the_workers_own(url, clien
         until(lambda: done() > enough)
 
 
+def test_steps_that_can_get_no_connection_leave_their_slots_to_other_jobs(url, client, limited_url):
+    (own_url, role), writes, plain = limited_url, Workflow("writes"), Workflow("plain")
+    writes.step(name="write", transaction=True, retry=Retry(attempts=1))(lambda state: None)
+    plain.step(name="only")(lambda state: None)
+    with working(own_url, writes, plain, concurrency=2, lease=10) as worker:
+        until(lambda: worker._run and all(each.link.connected for each in worker._run.services))
+        query(url, f"alter role {role} connection limit 5")
+        jobs = client.enqueue_many(writes, [{}] * 2)
+        reaches(client, client.enqueue(plain, {}), "succeeded")
+        until(lambda: all("interrupted" in kinds(client, job) for job in jobs))
+        assert "too many connections" in client.events(jobs[0])[1].error
+        query(url, f"alter role {role} connection limit 8")
+        for job in jobs:
+            reaches(client, job, "succeeded")
+
+
 def test_a_worker_that_can_renew_its_lease_but_commit_nothing_gives_its_jobs_up(url, client, proxy, monkeypatch):
     monkeypatch.setattr("worker.runtime.run._STALL_TIMEOUTS", 0.3)
     flow, began, go = Workflow("flow"), threading.Event(), threading.Event()

@@ -3,6 +3,7 @@
 This is what stops a `once` step from running twice. An attempt's start is committed before its code is called, and an
 attempt whose effect is unknown becomes a doubt, never a retry. The other roads to a second run are closed elsewhere:
 
+- a worker that has lost the job: `Lease.covers` before the call, and the token in `jobs_move` after it
 - a path that comes back to the step: `path.obstacle`
 - an attempt that returns after it was given up: `late` here, and then `arrival.prepare`
 - a replay or a fork: `replay.py`
@@ -45,7 +46,17 @@ def conclude(job: Row, result: Result, graph: Graph, retry: Retry) -> Move:
 
 
 def abandon(job: Row, result: Result) -> Move:
-    """The attempt was lost or interrupted. This goes by the job's record alone, so it needs none of the code."""
+    """The attempt was lost or interrupted. This goes by the job's record alone, so it needs none of the code.
+
+    The job has had its wait, so it does not wait behind the backlog again.
+    """
+    move = _abandoned(job, result)
+    if result.after and move.job.status == "queued":
+        return replace(move, job=replace(move.job, status="scheduled"), delay=result.after)
+    return replace(move, keeps_run_at=True)
+
+
+def _abandoned(job: Row, result: Result) -> Move:
     job = replace(job, losses=job.losses + (result.ending == "lost"))
     exhausted = job.losses >= LOSSES_TO_FAIL
     if job.started_at is None:  # An upgrade or a key function can kill the process too.

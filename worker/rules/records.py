@@ -267,6 +267,7 @@ class Move(Struct, frozen=True, gc=False):
     children: list[NewChild] | None = None
     cause: Cause = "error"  # if it fails the job
     apart: tuple[str, ...] | None = None  # the fields to keep apart, if not the same as until now
+    keeps_run_at: bool = False  # if it is queued, then where it stood when it was claimed, and not at the back
 
 
 class Note(Struct, frozen=True):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from stepworker.rules import outcomes
 from stepworker.rules.records import Move, Result, Row
-from stepworker.runtime.locks import when_free
+from stepworker.runtime.gil import when_free
 from stepworker.store.watchdog import Socket
 from stepworker.workflow.appending import Carried
 from stepworker.workflow.contents import Named

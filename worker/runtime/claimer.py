@@ -22,7 +22,7 @@ from stepworker.store.session import Session
 
 # A statement that we gave up on can still commit much later.
 _COMPARE_SECONDS = 10
-_SMALL_BATCH = 16  # For no more jobs than this, handing a claim to another thread takes nearly as long as making it.
+_SMALL_BATCH = 16  # Waking another thread for a claim of up to this many jobs takes nearly as long as the claim.
 _CLAIM_SECONDS = 0.002  # as long as such a claim takes
 
 
@@ -61,10 +61,13 @@ class Claimer:
             self._turn(session)
 
     def refill(self, session: Session) -> None:
-        """For a committer that has freed slots. If a small batch ended together, it claims the next one itself."""
+        """For a committer that has freed slots. It wakes the claimer's thread, or else makes the claim itself.
+
+        It does that only if batches are small, there is room for a whole one, and nothing but a claim is due.
+        """
         free, slots = self._attempts.room().jobs, self._attempts.slots
-        small_and_whole = self._batch <= _SMALL_BATCH and free >= min(self._batch, slots)
-        if not (small_and_whole and self._due == {"queue"} and self._lock.acquire(timeout=_CLAIM_SECONDS)):
+        worth_it = self._batch <= _SMALL_BATCH and free >= min(self._batch, slots)
+        if not (worth_it and self._due == {"queue"} and self._lock.acquire(timeout=_CLAIM_SECONDS)):
             self._alarm.set("room")
             return
         try:
@@ -76,7 +79,9 @@ class Claimer:
         try:
             self._do_what_is_due(session)
         except DatabaseError:
-            self._alarm.set("compare")  # The statement may have committed all the same.
+            # The statement may have committed all the same, so its slots are not free until that is known.
+            self._due.add("compare")
+            self._alarm.set("compare")
             raise
 
     def _do_what_is_due(self, session: Session) -> None:
@@ -89,6 +94,7 @@ class Claimer:
             self._lines.release_permits(session)
             due.remove("permits")
         # Limited steps and the others take turns to go first, so that neither kind can keep the other from running.
+        # The claim does the same among queued jobs of one priority.
         self._limited_last = not self._limited_last
         sources: tuple[ClaimerReason, ...] = ("queue", "limits") if self._limited_last else ("limits", "queue")
         for source in sources:
@@ -134,4 +140,5 @@ class Claimer:
             moved = jobs.move(session, moves, worker=self._lease.name)
             self._start([job for job in moved.values() if job.status == "running"])
 
-        self._refusals.write(session, list(places), take)
+        for id in places:
+            self._refusals.write(session, [id], take)

@@ -32,7 +32,7 @@ class CommitQueue:
         self._closed = False
 
     def put(self, write: Write) -> None:
-        """It seldom takes the lock, so that steps do not queue for it: see locks.py."""
+        """It seldom takes the lock, so that steps do not queue for it: see `when_free` in gil.py."""
         self._ready.append(write)
         if self._awaited:
             with self._lock:

@@ -42,7 +42,7 @@ def decide(attempt: Attempt, attempts: Attempts, lease: Lease) -> Move:
     if move.job.status == "failed":
         move = ways_out.divert(move, attempt.flow.graph)
     elif not keep and move.job.status == "running":
-        move = replace(move, job=replace(move.job, status="queued"))
+        move = replace(move, job=replace(move.job, status="queued"), keeps_run_at=attempts.draining)
     return replace(move, apart=attempt.flow.apart) if attempt.flow.apart or move.job.apart else move
 
 
@@ -68,7 +68,7 @@ class Committer:
     ) -> None:
         self._queue, self._attempts, self._lease, self._calls, self._recovery = queue, attempts, lease, calls, recovery
         self._output, self._log, self._on_commit = output, log, on_commit
-        self._on_slow_write = threading.Lock()  # Slow rows may take up one of the two, but never both.
+        self._on_slow_write = threading.Lock()  # Rows known to be slow may take up one of the two, but never both.
 
     def turn(self, session: Session) -> bool:
         """Whether it has freed slots."""
@@ -84,7 +84,7 @@ class Committer:
             for write in list(pending):
                 self._write_slow(session, write, pending)
         finally:
-            for write in pending:
+            for write in pending:  # To be sent again, as after a lost reply.
                 self._queue.put(write)
         return any(isinstance(each, Attempt) and each.freed_slot for each in batch)
 

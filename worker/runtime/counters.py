@@ -8,7 +8,7 @@ from typing import Any
 
 from stepworker.rules.records import Move, Row
 from stepworker.runtime.catalogue import Catalogue
-from stepworker.runtime.locks import when_free
+from stepworker.runtime.gil import when_free
 from stepworker.workflow.statuses import ATTEMPT_KINDS
 
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600, float("inf"))

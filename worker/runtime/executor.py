@@ -21,7 +21,7 @@ from stepworker.runtime.hooks import NO_HOOKS, Hooks
 from stepworker.runtime.lease import Lease
 from stepworker.runtime.output import OutputWriter
 from stepworker.runtime.threads import EventLoop, ThreadPool, watch_threads
-from stepworker.runtime.transactions import Transactions
+from stepworker.runtime.transactions import NoConnection, Transactions
 from stepworker.store.database import Pool
 from stepworker.workflow import contents
 from stepworker.workflow.context import Context
@@ -132,6 +132,8 @@ class Executor:
                     self._attempts.redecide(attempt, job=job)
                     attempt.unconfirmed = decide(attempt, self._attempts, self._lease)
                     row = transaction.commit_with(attempt.unconfirmed)
+        except NoConnection as error:
+            result = Result("interrupted", str(error), called=False, after=error.seconds)
         except Exception as error:
             # If it was the commit's reply that got lost, the token refuses this failure and recovery finds the result.
             result, row = Result("raised", f"the transaction failed: {describe(error)}", called=attempt.called), None

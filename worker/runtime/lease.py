@@ -1,6 +1,6 @@
 """One lease covers all the jobs that a worker holds. It shares no thread and no connection with user code.
 
-A lease ends in one of two ways, and always by another worker's hand (see upkeep/rescue.py):
+A worker ends its own lease when it stops. Another worker ends it in two cases (see upkeep/rescue.py):
 
 - It is not renewed in time.
 - The connection that renews it is gone, as when the process was killed. Other workers see that by a session lock, and

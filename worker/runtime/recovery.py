@@ -87,7 +87,8 @@ class Recovery:
         doubtful = {job.id: job for job in found if not self._is_safe_to_run(job)}
         self._start([job for job in found if job.id not in doubtful])
         self._refusals.write(session, list(doubtful), lambda ids: self._give_up(session, [doubtful[id] for id in ids]))
-        if revoked & ours.keys():  # We have claimed it again, and its old attempt may have hidden that.
+        # A job that is ours under a newer token did not count as unknown while its old attempt was still active.
+        if revoked & ours.keys():
             self.compare(session)
 
     def _is_safe_to_run(self, job: Row) -> bool:

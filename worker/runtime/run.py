@@ -19,6 +19,7 @@ from stepworker.runtime.commit_queue import CommitQueue
 from stepworker.runtime.committer import Committer
 from stepworker.runtime.context import AttemptContext, ContextSources
 from stepworker.runtime.executor import Executor
+from stepworker.runtime.gil import Hurry
 from stepworker.runtime.health import LOCKED_OUT, STARTING, Health
 from stepworker.runtime.hooks import Hooks
 from stepworker.runtime.lease import RECONNECT_SECONDS, Lease
@@ -118,7 +119,7 @@ class Run:
             queue, attempts, lease, self._calls, recovery, output=self._output, log=log, on_commit=on_commit
         )
         self.upkeep = Upkeep(self._make_sweeps(until_idle), catalogue.names, wakeups)
-        self._listener = Listener(wakeups)
+        self._listener, self._hurry = Listener(wakeups), Hurry()
         self._make_services()
 
     def _make_executor(self) -> Executor:
@@ -185,7 +186,8 @@ class Run:
         service = partial(Service, log=self._log, on_trouble=self._free_connections, on_fault=self._on_fault)
         link = partial(Link, self._settings.address, reply_timeout=self._reply_timeout)
         # Well below the lease, so that a renewal which hangs is tried again in time.
-        renewing = service("lease", link(reply_timeout=max(self.lease.seconds / 4, 2)), self._renew_and_listen)
+        lease_link = link(reply_timeout=max(self.lease.seconds / 4, 2))
+        renewing = service("lease", lease_link, self._renew_and_listen, on_trouble=self._hurry_to_renew)
         committers = [
             service(f"committer-{n}", link(blocking=True), self._commit_and_refill, threads=self._threads)
             for n in range(_COMMITTERS)
@@ -206,7 +208,12 @@ class Run:
     def _renew_and_listen(self, session: Session) -> None:
         draining = self.lease.draining
         seconds = self.lease.renew(session)
+        self._hurry.stop()
         self._listener.listen(session, seconds, until=lambda: self.lease.ending or self.lease.draining != draining)
+
+    def _hurry_to_renew(self) -> None:
+        self._hurry.start()
+        self._free_connections()
 
     def _on_move(self, before: Row, move: Move, after: Row) -> None:
         """After each commit that moved a job."""
@@ -315,6 +322,7 @@ class Run:
             self._settings.before_exit()
         self.lease.ending = True
         renewing.stop()
+        self._hurry.close()
         if self.lease.name:
             ending = threading.Thread(target=self._end_lease, name="stepworker-end-lease", daemon=True)
             ending.start()

@@ -107,7 +107,7 @@ class ThreadPool:
             thread = threading.Thread(target=self._serve, name=f"stepworker-{self._name}", daemon=True)
             try:
                 thread.start()
-            except RuntimeError as error:  # The system allows no more. Those that there are still do the work.
+            except RuntimeError as error:  # The system allows no more threads.
                 self.on_fault(error)
             else:
                 self._threads.append(thread)

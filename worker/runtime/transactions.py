@@ -25,6 +25,14 @@ _SPARE_SECONDS = 10
 _RETRY_SECONDS = 0.2
 
 
+class NoConnection(Exception):
+    """The step was not called. Its job should leave the slot to others, and come back after `seconds`."""
+
+    def __init__(self, why: str, seconds: float) -> None:
+        super().__init__(f"no connection could be had for its transaction: {why}")
+        self.seconds = seconds
+
+
 class Transaction:
     """It rolls back unless `commit_with` is called. The step's statements may take as long as its timeout; ours not."""
 
@@ -88,19 +96,20 @@ class Transactions:
                 attempt.socket.expect_reply(self._reply_timeout)
 
     def _open_when_possible(self, attempt: Attempt) -> tuple[Transaction, ExitStack]:
-        """Having no connection is not the step's failure, so this waits for as long as the attempt counts."""
-        while attempt.open:
+        """Having no connection is not the step's failure, so this waits as long as for a reply."""
+        why, deadline = "the worker is short of its own", time.monotonic() + self._reply_timeout
+        while attempt.open and time.monotonic() < deadline:
             # Where connections are short, the worker's own come first. Without them no step's result is of any use.
             if self._worker_is_connected():
                 try:
                     with ExitStack() as stack, translated():
                         return self._begin(attempt, stack), stack.pop_all()
                 except DatabaseUnavailable as error:
-                    if self._last_trouble != str(error):
-                        self._log.warning("no_connection_for_step", **place(attempt.job), error=str(error))
-                    self._last_trouble = str(error)
+                    if (why := str(error)) != self._last_trouble:
+                        self._log.warning("no_connection_for_step", **place(attempt.job), error=why)
+                    self._last_trouble = why
             time.sleep(_RETRY_SECONDS)
-        raise DatabaseUnavailable("no connection could be had")
+        raise NoConnection(why, self._reply_timeout)
 
     def _begin(self, attempt: Attempt, stack: ExitStack) -> Transaction:
         run, is_async = self._loop.run, attempt.step.function.is_async

@@ -58,7 +58,7 @@ def _timed_out(attempt: Attempt) -> Result | Move:
 
 def _shut_down(attempt: Attempt) -> Result | Move:
     if attempt.phase is PREPARING:
-        return Move(replace(attempt.job, status="queued"))
+        return Move(replace(attempt.job, status="queued"), keeps_run_at=True)
     if attempt.phase is RUNNING:
         return Result("interrupted", "the worker was shut down", stopped=False)
     return results.NOT_CALLED

@@ -63,6 +63,7 @@ class _Move(Struct, omit_defaults=True, gc=False):
     stopped: bool = False
     memory: Raw | None = None
     expires_at: datetime | None = None
+    keeps_run_at: bool = False
     given_kind: str = "succeeded"  # empty if there is no event
     actor: str | None = None
     outcome: str | None = None
@@ -170,7 +171,7 @@ def _move(move: Move) -> _Move:
         j.step_number, j.status, j.idempotency_key, j.visit, j.attempt, j.version, j.failures, j.losses, j.error,
         j.subject, j.deadline, j.once, j.settle, j.doubt, j.limit_name, j.limit_key,
         None if move.start is (j.status == "running") else move.start,
-        move.delay, move.timeout, move.stopped, _raw(move.memory), j.expires_at,
+        move.delay, move.timeout, move.stopped, _raw(move.memory), j.expires_at, move.keeps_run_at,
     )
     # fmt: on
     if (e := move.event) is None:

@@ -55,7 +55,8 @@ select c.id, c.step, c.adopts, c.start from (
                 and coalesce(j.expires_at > clock_timestamp(), true) as fresh
         from worker.jobs j
         where j.status = 'queued' and j.workflow = l.workflow and j.version = l.version and j.lane = l.lane
-            and j.id <> all(%(skip)s::bigint[])
+            -- Unlike "<> all" on a parameter, this is hashed.
+            and j.id not in (select unnest(%(skip)s::bigint[]))
         order by j.priority desc, j.run_at, j.id
         limit %(count)s::integer
         for no key update skip locked
@@ -133,7 +134,7 @@ from jsonb_to_recordset(%(moves)s::jsonb) as m (
     given_start boolean, given_kind text, given_with_input boolean, failures integer, losses integer, error text,
     subject text, deadline timestamptz, once text, settle float8, doubt jsonb, limit_name text, limit_key text,
     delay float8, timeout float8, stopped boolean, memory jsonb, expires_at timestamptz, actor text, outcome text,
-    next_step text, event_error text, detail jsonb, at_new_step boolean, input jsonb)
+    next_step text, event_error text, detail jsonb, at_new_step boolean, input jsonb, keeps_run_at boolean)
 
 -- name: move_events
 -- "offset 0" has each level's values computed once, without the copying that a CTE of its own would cost.
@@ -145,7 +146,7 @@ with pause as materialized (
             coalesce(m.idempotency_key, j.idempotency_key) as idempotency_key,
             case when m.step_number is null then j.attempt else m.attempt end as attempt,
             m.visit, m.version, m.visits, m.failures, m.losses, m.error, m.subject, m.deadline, m.once, m.settle, m.doubt, m.limit_name, m.limit_key, m.start,
-            m.delay, m.timeout, m.stopped, m.memory, m.expires_at, m.kind, m.outcome, m.event_error, m.detail,
+            m.delay, m.timeout, m.stopped, m.memory, m.expires_at, m.keeps_run_at, m.kind, m.outcome, m.event_error, m.detail,
             coalesce(m.actor, case when m.kind = 'succeeded' then j.worker end) as actor,
             coalesce(m.next_step, case when m.kind = 'succeeded' then coalesce(m.step_id, '__end__') end) as next_step,
             case when m.once is not null and m.start and m.doubt is null and (select guarding from worker.notice_restore())
@@ -193,7 +194,8 @@ set token = j.token + 1, status = m.status, step_id = m.step_id, visit = m.visit
         j.code_version, (select w.code_version from worker.workers w where w.name = %(worker)s::text)) end,
     lane = case when m.status = 'running' then j.lane else coalesce(m.step_id, '') end,
     deadline = coalesce(m.deadline, m.now + make_interval(secs => m.timeout)),
-    run_at = case m.status when 'running' then j.run_at when 'queued' then m.now
+    run_at = case m.status when 'running' then j.run_at
+        when 'queued' then case when m.keeps_run_at then coalesce(j.run_at, j.created_at) else m.now end
         when 'scheduled' then m.now + make_interval(secs => m.delay)
         when 'waiting' then coalesce(m.deadline, m.now + make_interval(secs => m.timeout)) end,
     stopped_at = case when m.doubt is null then null when m.stopped then m.now else j.stopped_at end,

@@ -20,6 +20,7 @@ from stepworker.rules import arrival, path, ways_out
 from stepworker.rules.records import FINISHED, NewChild, Result
 from stepworker.runtime.catalogue import Catalogue
 from stepworker.store import jobs
+from stepworker.store import session as sessions
 
 CLEAN_UP, ONCE = ("release", "tell"), ("reserve", "admit", "release")
 DEEP = {
@@ -313,10 +314,20 @@ def test_many_more_histories_keep_the_promises(client):
     [
         (ways_out, "divert", lambda move, graph: move, "a job that stops cleans up"),
         (ways_out, "is_cleaning_up", lambda job: False, None),
-        (path, "is_overdue", lambda job: False, "no step starts after the deadline"),
     ],
 )
 def test_the_model_notices_a_missing_rule(client, monkeypatch, module, rule, stand_in, broken):
     monkeypatch.setattr(module, rule, stand_in)
     with pytest.raises(Broken, match=broken):
+        explore(client, range(30))
+
+
+@pytest.mark.slow
+def test_the_model_notices_a_start_after_the_deadline(client, monkeypatch):
+    """The rules and the statement each prevent that, so both are taken out."""
+    real, guard = sessions.statement, b"m.expires_at <= clock_timestamp()"
+    assert guard in real("jobs_move", "worker")
+    monkeypatch.setattr(sessions, "statement", lambda name, schema: real(name, schema).replace(guard, b"false"))
+    monkeypatch.setattr(path, "is_overdue", lambda job: False)
+    with pytest.raises(Broken, match="no step starts after the deadline"):
         explore(client, range(30))

@@ -48,7 +48,8 @@ STEPS = ["listen"] * 4 + ["review"] * 3 + ["confirm"] * 2 + ["hear", "last_word"
 # Without what must differ between two jobs: ids, times, hashes and keys.
 ROW = """select token, status, step_id, lane, visit, attempt, seq, visits, deadline is null,
     regexp_replace(memory::text, '"(job_id|key)": [^,}]*', '', 'g'), (
-        select to_jsonb(e) - '{job_id, started_at, finished_at, role, digest, hash, idempotency_key, error}'::text[]
+        select (to_jsonb(e) - '{job_id, started_at, finished_at, role, digest, hash, idempotency_key, error}'::text[])
+            #- '{detail, signal, 0}' #- '{detail, children, job_id}'
             || jsonb_build_object('key', e.idempotency_key = j.idempotency_key)
         from worker.job_events e where (e.job_id, e.seq) = (j.id, j.seq))
     from worker.jobs j where id = any(%s) order by id"""

@@ -21,7 +21,8 @@ class State:
 
 
 def mark(state, ctx):
-    with Path(state.folder, "starts").open("a") as starts:
+    # Not pathlib: it interns each part anew, so Python rebuilds that table, and each thread's heap grows by its size.
+    with open(f"{state.folder}/starts", "a") as starts:  # noqa: PTH123
         starts.write(f"{ctx.job_id} {ctx.step} {os.getpid()}\n")
     state.trail.append(ctx.step)
 

@@ -52,7 +52,7 @@ def abandon(job: Row, result: Result) -> Move:
     """
     move = _abandoned(job, result)
     if result.after and move.job.status == "queued":
-        return replace(move, job=replace(move.job, status="scheduled"), delay=result.after)
+        return _later(move.job, move.event, result.after)
     return replace(move, keeps_run_at=True)
 
 
@@ -170,7 +170,7 @@ def _pause(retry: Retry, failures: int, result: Result) -> float:
     return retry._delay(failures) if failures else 0
 
 
-def _later(job: Row, event: NewEvent, delay: float) -> Move:
+def _later(job: Row, event: NewEvent | None, delay: float) -> Move:
     return Move(replace(job, status="scheduled" if delay > 0 else "queued"), event, delay=delay)
 
 

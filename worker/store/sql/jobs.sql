@@ -32,6 +32,10 @@ select id, created from worker.debounce_job(
 case when pg_column_compression(j.state) is null then pg_column_size(j.state)
     else least(pg_column_size(j.state), 65536) * 256 end + {size_apart}
 
+-- name: is_not_refused
+-- Follows a job's id. Unlike "<> all" on a parameter, this is hashed, so thousands of refused jobs cost little.
+not in (select unnest(%(skip)s::bigint[]))
+
 -- name: jobs_claimable
 -- The next jobs to claim, as many as fit the slots and the bytes. A lane is one step of one version that this worker
 -- serves. A job is "fresh" if its row holds nothing that rules.arrival would have to look at.
@@ -55,8 +59,7 @@ select c.id, c.step, c.adopts, c.start from (
                 and coalesce(j.expires_at > clock_timestamp(), true) as fresh
         from worker.jobs j
         where j.status = 'queued' and j.workflow = l.workflow and j.version = l.version and j.lane = l.lane
-            -- Unlike "<> all" on a parameter, this is hashed.
-            and j.id not in (select unnest(%(skip)s::bigint[]))
+            and j.id {is_not_refused}
         order by j.priority desc, j.run_at, j.id
         limit %(count)s::integer
         for no key update skip locked

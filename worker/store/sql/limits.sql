@@ -43,7 +43,7 @@ order by j.workflow, j.version, j.lane, j.limit_name, j.limit_key, j.priority de
 -- name: limit_line_jobs
 from worker.jobs j
 where j.workflow = line.workflow and j.version = line.version and j.lane = line.lane
-    and j.limit_name = line.limit_name and j.limit_key = line.limit_key and j.id <> all(%(skip)s::bigint[])
+    and j.limit_name = line.limit_name and j.limit_key = line.limit_key and j.id {is_not_refused}
 order by j.priority desc, j.id
 
 -- name: limit_lines

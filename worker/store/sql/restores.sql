@@ -12,7 +12,7 @@ end
 -- name: restores_awaiting
 select j.id from worker.restores r cross join lateral (
     select j.id from worker.jobs j
-    where {job_awaits_verdict} and j.id > %(after)s::bigint and j.id <> all(%(skip)s::bigint[])
+    where {job_awaits_verdict} and j.id > %(after)s::bigint and j.id {is_not_refused}
     order by j.id limit %(count)s::integer) j
 where r.verdict is not null order by j.id limit %(count)s::integer;
 

@@ -47,7 +47,7 @@ select id from (
     select j.id, sum(j.size) over (rows unbounded preceding) - j.size as bytes_before
     from (
         select p.job_id from worker.serial_places p
-        where p.workflow = %(workflow)s::text and p.value = '' and p.job_id <> all(%(skip)s::bigint[])
+        where p.workflow = %(workflow)s::text and p.value = '' and p.job_id {is_not_refused}
         order by p.has_turn desc, p.job_id offset 0
     ) p
     cross join lateral (
@@ -74,7 +74,7 @@ returning job_id;
 
 -- name: serial_checks_next
 select job_id from worker.serial_checks
-where workflow = %(workflow)s::text and job_id > %(after)s::bigint and job_id <> all(%(skip)s::bigint[])
+where workflow = %(workflow)s::text and job_id > %(after)s::bigint and job_id {is_not_refused}
 order by job_id limit %(count)s::integer;
 
 -- name: serial_first_without_value
@@ -134,7 +134,7 @@ with w (name, versions) as (
         limit %(count)s::integer for update skip locked))
 )
 select p.job_id from w cross join lateral ({serial_dropped_places}) p
-where p.job_id <> all(%(skip)s::bigint[]) limit %(count)s::integer;
+where p.job_id {is_not_refused} limit %(count)s::integer;
 
 -- name: serial_places_drop
 with gone as (

@@ -86,7 +86,7 @@ delete from worker.workers where name in (
 -- Locking a row that has just changed rechecks its own columns only, so the token shows whether it has a new worker.
 select j.id, j.token, {state_size} from (
     select j.id, j.token from worker.jobs j
-    where j.status = 'running' and not {worker_is_alive} and j.id <> all(%(skip)s::bigint[])
+    where j.status = 'running' and not {worker_is_alive} and j.id {is_not_refused}
         and (j.workflow = any(%(workflows)s::text[]) or not exists (
             select from worker.workers w where w.ended_at is null and w.serves ? j.workflow))
     offset 0
@@ -101,7 +101,7 @@ j.doubt is not null and j.stopped_at is null
     and case when j.doubt ? 'restore' then not worker.may_still_run(j.id) else true end
 
 -- name: doubts_orphaned
-select j.id from worker.jobs j where {doubt_is_orphaned} and j.id <> all(%(skip)s::bigint[])
+select j.id from worker.jobs j where {doubt_is_orphaned} and j.id {is_not_refused}
 limit %(count)s::integer for no key update skip locked;
 
 -- name: doubts_stop
@@ -142,7 +142,7 @@ select id from (
     select j.id, sum(j.size) over (rows unbounded preceding) - j.size as bytes_before
     from unnest(%(workflows)s::text[]) as served (workflow) cross join lateral (
         select j.id, {state_size} as size from worker.jobs j
-        where j.workflow = served.workflow and {job_can_expire} and j.expires_at <= now() and j.id <> all(%(skip)s::bigint[])
+        where j.workflow = served.workflow and {job_can_expire} and j.expires_at <= now() and j.id {is_not_refused}
         order by j.expires_at limit %(count)s::integer for no key update skip locked) j
     limit %(count)s::integer
 ) due
@@ -180,7 +180,7 @@ select (select run_at from worker.jobs where {job_is_parked} and run_at is not n
     now();
 
 -- name: timers_due
-select id from worker.jobs where {job_is_parked} and run_at <= now() and id <> all(%(skip)s::bigint[])
+select id from worker.jobs where {job_is_parked} and run_at <= now() and id {is_not_refused}
 order by run_at limit %(count)s::integer
 for no key update skip locked;
 
@@ -192,7 +192,7 @@ where id = any(array(
     where j.status in ('scheduled', 'waiting') and j.run_at <= now()));
 
 -- name: children_unreported
-select id from worker.jobs where unreported and id > %(after)s::bigint and id <> all(%(skip)s::bigint[])
+select id from worker.jobs where unreported and id > %(after)s::bigint and id {is_not_refused}
 order by id limit %(count)s::integer;
 
 -- name: parents_wake

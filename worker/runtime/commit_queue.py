@@ -65,7 +65,8 @@ class CommitQueue:
             self._changed.notify_all()
 
     def _cut_batch(self) -> list[Write]:
-        batch, size = list[Write](), 0
+        batch: list[Write] = []
+        size = 0
         while self._ready and len(batch) < self._batch and size <= _BATCH_BYTES:
             batch.append(write := self._ready.popleft())
             size += write.size

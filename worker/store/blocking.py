@@ -24,6 +24,7 @@ class BlockingSession(Session):
         super().__init__(connection, schema)
         self._adapters = with_loaders(psycopg.RawCursor(connection))
         self._prepared: dict[str | bytes, tuple[bytes, abc.Transformer]] = {}
+        self._have_loaders: set[bytes] = set()  # A prepared statement's columns keep their types.
 
     def _execute(self, text: str | bytes, values: list[Any] | None, shape: Any) -> list[Any]:
         if values is None or shape is not tuple_row:
@@ -36,7 +37,8 @@ class BlockingSession(Session):
         name, convert = self._prepared[text]
         sent = convert.dump_sequence(values, [PyFormat.TEXT] * len(values))
         result = _checked(libpq.exec_prepared(name, sent, result_format=Format.BINARY))
-        convert.set_pgresult(result)
+        convert.set_pgresult(result, set_loaders=name not in self._have_loaders)
+        self._have_loaders.add(name)
         rows = convert.load_rows(0, result.ntuples, tuple)
         convert.set_pgresult(None, set_loaders=False)  # Otherwise each statement's last result would stay in memory.
         return rows

@@ -98,7 +98,8 @@ def write_moves(session: Session, moves: Sequence[Move], worker: str | None, hel
     if not moves:
         return {}
     sent, moved = {(each.job.id, each.job.token + 1): each for each in moves}, {}
-    wire, stored, added = [_move(each) for each in moves], dict[tuple[int, int], items.Stored](), None
+    wire, added = [_move(each) for each in moves], None
+    stored: dict[tuple[int, int], items.Stored] = {}
     if with_items := [each for each in moves if each.apart or each.job.apart]:
         stored, added = items.split(session, with_items)
         for each in wire:

@@ -1,6 +1,7 @@
 """Runs named statements on one connection."""
 
 import asyncio
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
@@ -22,6 +23,7 @@ from stepworker.workflow import jsonb
 
 _POSTGRES_EPOCH = datetime(2000, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_as_int64 = struct.Struct("!q").unpack
 _UNKNOWN_TYPE = 0
 _Cursor = TypeVar("_Cursor", psycopg.RawCursor[Any], psycopg.AsyncRawCursor[Any])
 
@@ -32,7 +34,7 @@ class _UtcLoader(Loader):
     format = Format.BINARY
 
     def load(self, data: Buffer) -> datetime:
-        microseconds = int.from_bytes(data, "big", signed=True)
+        microseconds: int = _as_int64(data)[0]
         try:
             return _POSTGRES_EPOCH + _MICROSECOND * microseconds
         except OverflowError:  # PostgreSQL has more years than Python, and 'infinity'.

@@ -8,6 +8,7 @@ from fault_app import line
 
 from stepworker import Child, Goto, Limit, Workflow
 from stepworker.store import jobs as stored
+from stepworker.store.session import Session
 from support.databases import query
 from support.waiting import hold, until
 from support.working import attempts, kinds, reaches, working
@@ -57,6 +58,28 @@ def test_refused_jobs_that_take_longer_to_pass_than_they_rest_hold_up_none_behin
         reaches(client, client.enqueue(healthy, {}), "succeeded")
         query(url, "drop trigger veto on worker.jobs")
         reaches(client, first, "succeeded")
+
+
+def test_many_refused_jobs_are_passed_in_few_claims_and_within_the_concurrency(url, client, monkeypatch):
+    refused, healthy, sent, send = plain("refused"), Workflow("healthy"), [], Session.all
+
+    @healthy.step
+    def count(state):
+        state["running"] = query(url, "select count(*) from worker.jobs where status = 'running'")[0][0]
+        state["claims"] = sent.count("jobs_claim")
+
+    def counted(session, name, /, **parameters):
+        sent.append(name)
+        return send(session, name, **parameters)
+
+    client.enqueue_many(refused, [{}] * 800)
+    others = client.enqueue_many(healthy, [{}] * 40)
+    veto(url, "new.workflow = 'refused'")
+    monkeypatch.setattr(Session, "all", counted)
+    with working(url, refused, healthy, concurrency=4):
+        seen = [reaches(client, job, "succeeded").state for job in others]
+    assert seen[0]["claims"] < 40  # Four at a time would take 200.
+    assert max(each["running"] for each in seen) <= 4
 
 
 def test_a_job_whose_claim_is_slow_is_waited_for_twice_and_then_left_out(url, client, monkeypatch):

@@ -111,12 +111,13 @@ class Claimer:
 
     def _claim(self, session: Session, room: Room) -> bool:
         """Whether there may be more to claim."""
+        refused = self._refusals.ids()
         wanted = {
             "lanes": self._catalogue.lanes,
             "count": room.jobs,
             "bytes": room.bytes,
             "limited_last": self._limited_last,
-            "skip": self._refusals.ids(),
+            "skip": refused,
             "worker": self._lease.name,
         }
         try:
@@ -124,6 +125,8 @@ class Claimer:
         except DatabaseError as error:
             if not log.is_about_a_row(session, error):
                 raise
+            # Each claim must pass all that were refused before, so the more those are, the further this looks.
+            wanted["count"] = room.jobs + len(refused) // 8
             self._claim_one_by_one(session, session.all("jobs_claim_candidates", **wanted))
             return True
         self._start(claimed)
@@ -141,4 +144,6 @@ class Claimer:
             self._start([job for job in moved.values() if job.status == "running"])
 
         for id in places:
+            if not self._room().jobs:
+                return
             self._refusals.write(session, [id], take)
